@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 export PATH := $(PATH):$(CURDIR)/.cache/redis/bin
 
-.PHONY: run demo test test-clients lint bench soak redis
+.PHONY: run demo test test-clients test-engines lint bench soak redis
 
 run: .venv/installed
 	$(BIN)/responses-gateway $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -17,6 +17,9 @@ test: redis
 
 test-clients: redis
 	tests/clients/run $(ARGS)
+
+test-engines: redis
+	tests/real_engines/run $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,7 +37,7 @@ redis: .venv/installed-dev
 	@$(BIN)/python -m tests.support.redis_program
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Python 3.15 or newer is needed: make PYTHON=python3.15")'
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
