@@ -1,20 +1,10 @@
 """The Responses API in front of any Chat Completions server."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+# Loaded at first use from Python 3.15 on, so that `--help` and a wrong flag answer without loading the server.
+__lazy_modules__ = ["proxy.edge.app", "proxy.edge.middleware", "proxy.settings"]
 
-if TYPE_CHECKING:
-    from proxy.edge.app import create_app
-    from proxy.edge.middleware import ResponsesMiddleware
-    from proxy.settings import Settings
+from proxy.edge.app import create_app
+from proxy.edge.middleware import ResponsesMiddleware
+from proxy.settings import Settings
 
 __all__ = ["ResponsesMiddleware", "Settings", "create_app"]
-
-_HOMES = {"create_app": "proxy.edge.app", "ResponsesMiddleware": "proxy.edge.middleware", "Settings": "proxy.settings"}
-
-
-def __getattr__(name: str) -> Any:
-    # On demand, so that `--help` and a wrong flag answer without loading the server.
-    if name not in _HOMES:
-        raise AttributeError(name)
-    return getattr(import_module(_HOMES[name]), name)

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -293,6 +294,28 @@ class Settings(BaseSettings):
             tenant = tenants.get(name, TenantSettings())
             tenants[name] = tenant.model_copy(update={"keys": (*tenant.keys, key)})
         return tenants
+
+
+class LiveSettings:
+    """The settings in force, which change when the settings file does.
+
+    Whatever outlives a request holds this object and reads `current`. What is derived from the settings is rebuilt by
+    a listener.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.current = settings
+        self._listeners: list[Callable[[Settings], None]] = []
+
+    def subscribe(self, listener: Callable[[Settings], None]) -> None:
+        """Calls `listener` with the settings now, and again after each change."""
+        listener(self.current)
+        self._listeners.append(listener)
+
+    def update(self, settings: Settings) -> None:
+        self.current = settings
+        for listener in self._listeners:
+            listener(settings)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

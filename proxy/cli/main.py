@@ -1,10 +1,14 @@
 """The command line. Its flags are made from the settings, so the two cannot drift apart."""
 
+__lazy_modules__ = ["proxy.cli.check.command", "proxy.server.run"]
+
 import argparse
 import sys
 from importlib.metadata import version
 from typing import Any, NoReturn, get_origin
 
+from proxy.cli.check.command import check
+from proxy.server.run import serve
 from proxy.settings import Settings, SettingsError, load_settings
 
 _FILE_ONLY = ("engine", "tenant")
@@ -50,11 +54,7 @@ def main() -> None:
     try:
         settings = load_settings(vars(parser().parse_args(words[1:] if checking else words)))
         if checking:
-            from proxy.cli.check import check
-
             sys.exit(check(settings))
-        from proxy.cli.server import serve
-
         serve(settings)
     except SettingsError as error:
         print(f"responses-gateway: {error}", file=sys.stderr)

@@ -1,32 +1,44 @@
 """The gateway as an ASGI app."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+from starlette import routing
 from starlette.types import Receive, Scope, Send
 
-from proxy.edge.exchange import Endpoint
+from proxy.edge.endpoint import WEBSOCKET, Endpoint, Route
 from proxy.edge.gateway import Gateway
-from proxy.edge.routes import CREATE, STANDALONE, Table, router_for
+from proxy.edge.routes import STANDALONE
 from proxy.settings import Settings, load_settings
 
 
 class GatewayApp:
-    """Starts with its lifespan or, when it is mounted in another app and gets none, with its first request."""
+    """The ASGI app that serves a table of routes.
 
-    def __init__(self, new_gateway: Callable[[], Gateway], table: Table = STANDALONE) -> None:
+    It starts its `Gateway` with its lifespan or, when it is mounted in another app and gets none, with its first
+    request.
+    """
+
+    def __init__(self, new_gateway: Callable[[], Gateway], routes: Sequence[Route] = STANDALONE) -> None:
         self.gateway: Gateway | None = None
         self._new_gateway = new_gateway
         self._warm = False
-        self._router = router_for(table, self._running)
-        self._router.lifespan_context = self.lifespan
-        self._create = Endpoint(self._running, table[CREATE])
+        self._router = routing.Router(
+            self._starlette_routes(routes), default=Endpoint(self._running, ()), lifespan=self.lifespan
+        )
+
+    def _starlette_routes(self, routes: Sequence[Route]) -> list[routing.BaseRoute]:
+        matchers: list[routing.BaseRoute] = []
+        for path in dict.fromkeys(route.path for route in routes):
+            of_path = [route for route in routes if route.path == path]
+            matchers.append(routing.Route(path, endpoint := Endpoint(self._running, of_path)))
+            if any(route.method == WEBSOCKET for route in of_path):
+                matchers.append(routing.WebSocketRoute(path, endpoint))
+        return matchers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Nearly every request is for this one route, and need not be matched against patterns.
-        plain = scope.get("path") == CREATE and not scope.get("root_path")
-        await (self._create if plain else self._router)(scope, receive, send)
+        await self._router(scope, receive, send)
 
     def _start(self) -> Gateway:
         self.gateway, self._warm = self._new_gateway(), False

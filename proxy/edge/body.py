@@ -6,11 +6,11 @@ import io
 import time
 import zlib
 
-import zstandard
 from starlette.types import Receive
 
+from proxy import zstd
 from proxy.deadline import Deadline
-from proxy.edge.access import HeaderMap
+from proxy.edge.auth import HeaderMap
 from proxy.settings import Settings
 from proxy.wire.errors import ApiError, Cancelled, invalid, quoted
 
@@ -58,9 +58,9 @@ def _decompressed(data: bytes, coding: str, most: int) -> bytes:
             case "gzip" | "x-gzip":
                 return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
             case "zstd":
-                return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most)
+                return zstd.decompress(data, most)
             case "deflate":
                 return zlib.decompressobj().decompress(data, most)
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
         raise invalid(None, f"The body is not the {coding} that Content-Encoding says it is.") from None
     raise ApiError(415, "unsupported_encoding", f"Content-Encoding {quoted(coding)} is not gzip, zstd or deflate.")

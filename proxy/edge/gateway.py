@@ -1,74 +1,123 @@
-"""One running gateway: its services, and their life from the first request to the drain."""
+"""One running gateway: how its parts are put together, and their life from the start to the drain."""
 
 import asyncio
 from contextlib import suppress
 
 from starlette.types import ASGIApp
 
+from proxy.background import recovery
+from proxy.background.queue import BackgroundQueue
+from proxy.background.runner import BackgroundRunner
+from proxy.background.tail import LogTailer
 from proxy.edge import reloading
-from proxy.edge.access import Access, TenantOf
+from proxy.edge.auth import Authenticator, TenantOf
+from proxy.engines.auth import UpstreamAuth
+from proxy.engines.engine import app_engine
+from proxy.engines.fleet import Fleet
+from proxy.engines.router import Router
+from proxy.history.cache import HistoryCache
+from proxy.history.documents import DocumentReader
+from proxy.history.input import InputReader
+from proxy.history.item_reader import ItemReader
+from proxy.history.listing_cache import ListingCache
+from proxy.history.loader import HistoryLoader
+from proxy.history.replays import ReplayCache
 from proxy.observe import metrics
-from proxy.settings import Settings
-from proxy.turn import rescue
-from proxy.turn.background import Background
-from proxy.turn.following import Following
-from proxy.turn.services import Services
+from proxy.observe.tracing import open_tracer
+from proxy.settings import LiveSettings, Settings
+from proxy.store.store import Store
+from proxy.tasks import TaskPool
+from proxy.tools.registry import HOSTED_TOOLS, ToolRegistry
+from proxy.turn.admission import Admission
+from proxy.turn.limits import InFlight, TokenQuota
+from proxy.turn.plan import Planner
+from proxy.turn.resources import TurnResources
+from proxy.turn.toolsets import ToolsetCache
 
-_WATCH_SECONDS = 2
-_LAST_WORDS_SECONDS = 4
+_HOUSEKEEPING_SECONDS = 2
+_STOP_SECONDS = 4
+"""How long turns that a shutdown has stopped get to store themselves and send their terminal event."""
 
 
 class Gateway:
+    """All the long-lived objects of one worker. They are made here, and each is given only the others that it uses."""
+
     def __init__(
-        self, settings: Settings, *, inner_app: ASGIApp | None = None, tenant_of: TenantOf | None = None
+        self,
+        settings: Settings,
+        *,
+        inner_app: ASGIApp | None = None,
+        tenant_of: TenantOf | None = None,
+        registry: ToolRegistry = HOSTED_TOOLS,
     ) -> None:
         """With an `inner_app` it is middleware, and that app is its one engine."""
-        self.services = Services(settings, inner_app)
-        self.background = Background(self.services)
-        self.following = Following(self.services.store)
+        self.settings = live = LiveSettings(settings)
         self.draining = False
-        self._embedded = inner_app is not None
-        self._tenant_of = tenant_of
+        self._tracer = open_tracer(settings)
+        self._tasks = TaskPool()
+        self.store = store = Store(live)
 
-    @property
-    def settings(self) -> Settings:
-        return self.services.settings
+        self.fleet = Fleet(live, only=None if inner_app is None else app_engine(inner_app, settings.engine_kind))
+        self.upstream_auth = UpstreamAuth(self.fleet)
+        self.router = Router(self.fleet, self.upstream_auth)
+        self.authenticator = Authenticator(
+            live, self.upstream_auth, embedded=inner_app is not None, tenant_of=tenant_of
+        )
+
+        eighth = max(settings.cache_size // 8, 1)
+        histories, replays = HistoryCache(4 * eighth), ReplayCache(3 * eighth)
+        documents, toolsets = DocumentReader(), ToolsetCache(registry)
+        self.listings = ListingCache(store.turns, eighth)
+        self._caches = (histories, replays, documents, toolsets, self.listings)
+        reader = ItemReader(store, documents, registry)
+        self.loader = HistoryLoader(store, reader, histories, live)
+        self.inputs = InputReader(reader, replays, live)
+
+        self.in_flight = InFlight(live)
+        self.admission = Admission(self.in_flight, TokenQuota(store.backend, self._tasks), self.router, self._tracer)
+        self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, live)
+        self.resources = TurnResources(store, self.loader, reader, registry, self._tasks)
+
+        queue = BackgroundQueue(live)
+        self.background = BackgroundRunner(self.admission, self.planner, self.resources, queue)
+        self._reaper = recovery.LeaseReaper(self.admission, self.planner, self.resources, queue, self.background, live)
+        self.tailer = LogTailer(store)
 
     def start(self) -> None:
-        """Waits for nothing: the gateway is up before its store and engines are."""
-        services = self.services
-        self._configure(self.settings)
+        """Starts the recurring tasks. It waits for nothing: the gateway is up before its store and engines are."""
+        tasks = self._tasks
+        self.fleet.start()
         metrics.settings_ok.set(1)
-        if path := self.settings.config:
-            services.every(reloading.POLL_SECONDS, reloading.SettingsFile(path, self.settings, self._configure).poll)
-        services.every(rescue.TICK_SECONDS, rescue.Rescue(services, self.background).tick)
-        services.every(_WATCH_SECONDS, services.store.measure)
-        services.every(_WATCH_SECONDS, services.forget_expired)
-        services.every(_WATCH_SECONDS, _count_tasks)
+        if path := self.settings.current.config:
+            tasks.every(reloading.POLL_SECONDS, reloading.SettingsWatcher(path, self.settings).poll)
+        tasks.every(recovery.TICK_SECONDS, lambda: self._reaper.tick(take_orphans=not self.in_flight.closed))
+        tasks.every(_HOUSEKEEPING_SECONDS, self.store.measure)
+        tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
 
-    def _configure(self, settings: Settings) -> None:
-        self.services.configure(settings)
-        self.access = Access(settings, embedded=self._embedded, tenant_of=self._tenant_of)
+    async def _housekeeping(self) -> None:
+        # A cache drops old entries only when it is written to, and an idle worker would keep prompts for ever.
+        for cache in self._caches:
+            cache.expire()
+        metrics.tasks.set(len(asyncio.all_tasks()))
 
     async def warmed_up(self) -> None:
         """Gives the store a moment to share its secret, so that the very first answers are sealed too."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.services.store.checked.wait(), 0.5)
+            await asyncio.wait_for(self.store.checked.wait(), 0.5)
 
-    async def drain(self, delay: float, patience: float) -> None:
-        """Fails `/ready`, serves on for `delay` while that is noticed, then lets running work finish or ends it."""
-        admission = self.services.admission
+    async def drain(self, delay: float, timeout: float) -> None:  # noqa: ASYNC109
+        """Fails `/ready`, serves on for `delay` while that is noticed, then gives running work `timeout` to finish."""
         self.draining = True
         await asyncio.sleep(delay)
-        admission.closed = True
-        if not await admission.idle(patience):
-            admission.stop_all()
-            await admission.idle(_LAST_WORDS_SECONDS)
+        self.in_flight.closed = True
+        if not await self.in_flight.wait_until_empty(timeout):
+            self.in_flight.cancel_all()
+            await self.in_flight.wait_until_empty(_STOP_SECONDS)
 
     async def aclose(self) -> None:
-        await self.drain(0, 0 if self.draining else self.settings.drain_timeout)
-        await self.services.aclose()
-
-
-async def _count_tasks() -> None:
-    metrics.tasks.set(len(asyncio.all_tasks()))
+        await self.drain(0, 0 if self.draining else self.settings.current.drain_timeout)
+        await self._tasks.aclose()
+        await self.fleet.aclose()
+        await self.store.aclose()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)

@@ -6,16 +6,19 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.edge.access import TenantOf
 from proxy.edge.app import GatewayApp
+from proxy.edge.auth import TenantOf
 from proxy.edge.gateway import Gateway
 from proxy.edge.routes import RESPONSES_API
 from proxy.settings import load_settings
 
-_OURS = ("/v1/responses/", "/v1/conversations/")
+_PREFIXES = tuple({"/".join(route.path.split("/")[:3]) + "/" for route in RESPONSES_API})
+"""The middleware answers for all of each resource in its table, so no path within one falls through to the app."""
 
 
 class ResponsesMiddleware:
+    """ASGI middleware that adds the Responses API to an app, and uses that app's chat route as its engine."""
+
     def __init__(self, app: ASGIApp, /, *, tenant: TenantOf | None = None, **settings: Any) -> None:
         """`settings` are fields of `Settings`, such as `store`; `RG_*` supplies the rest.
 
@@ -31,7 +34,7 @@ class ResponsesMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self.app(scope, partial(self._closing_first, receive), send)
-        elif f"{scope['path'].removeprefix(scope.get('root_path', ''))}/".startswith(_OURS):
+        elif f"{scope['path'].removeprefix(scope.get('root_path', ''))}/".startswith(_PREFIXES):
             await self._responses(scope, receive, send)
         else:
             await self.app(scope, receive, send)

@@ -1,13 +1,13 @@
 """Follows the settings file."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from proxy.engines.network import check_ca_bundles
 from proxy.observe import metrics
 from proxy.observe.logs import log
-from proxy.settings import Settings, SettingsError
+from proxy.settings import LiveSettings, Settings, SettingsError
 
 POLL_SECONDS = 0.5
 _FIXED_AT_START = (
@@ -23,11 +23,12 @@ _FIXED_AT_START = (
 )
 
 
-class SettingsFile:
-    def __init__(self, path: Path, settings: Settings, apply: Callable[[Settings], None]) -> None:
+class SettingsWatcher:
+    """Puts the settings file into force whenever it changes. A file that is wrong changes nothing."""
+
+    def __init__(self, path: Path, settings: LiveSettings) -> None:
         self._path = path
         self._settings = settings
-        self._apply = apply
         self._seen = self._tried = self._contents()
         self._reload()  # A worker that replaces another is handed the settings of the day when the first one started.
 
@@ -45,15 +46,14 @@ class SettingsFile:
 
     def _reload(self) -> None:
         try:
-            settings = self._settings.reloaded()
-            _check_change(self._settings, settings)
-            self._apply(settings)
+            settings = self._settings.current.reloaded()
+            _check_change(self._settings.current, settings)
+            self._settings.update(settings)
         except Exception as error:
             reason = error if isinstance(error, SettingsError) else type(error).__name__
             log.error("The settings file was not loaded, and the old settings stay: %s", reason)
             metrics.settings_ok.set(0)
         else:
-            self._settings = settings
             log.info("The settings file was loaded")
             metrics.settings_ok.set(1)
 
@@ -63,3 +63,4 @@ def _check_change(old: Settings, new: Settings) -> None:
         raise SettingsError("it has no keys, which would open the gateway to anyone; restart if that is meant")
     if fixed := [name for name in _FIXED_AT_START if getattr(new, name) != getattr(old, name)]:
         raise SettingsError(f"{', '.join(fixed)} can be changed only by a restart")
+    check_ca_bundles(new)

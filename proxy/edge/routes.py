@@ -1,52 +1,42 @@
-"""Every route. Whatever else an engine serves, such as its administration, is a 404."""
+"""Every route, with its authentication. Whatever else an engine serves, such as its administration, is a 404."""
 
-from collections.abc import Awaitable, Callable
-
-from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
-
-from proxy.edge import conversations, models, operations, passthrough, responses, websocket
-from proxy.edge.exchange import Endpoint, Handler
-from proxy.edge.gateway import Gateway
+from proxy.edge import websocket
+from proxy.edge.auth import Auth
+from proxy.edge.endpoint import WEBSOCKET, Route
+from proxy.edge.handlers import conversations, models, operations, responses
 from proxy.edge.inspect import handlers as inspect
+from proxy.edge.passthrough import relay
 
-Table = dict[str, dict[str, Handler]]
+RESPONSES_API = (
+    Route("POST", "/v1/responses", responses.create, Auth.BY_ENGINE),
+    Route(WEBSOCKET, "/v1/responses", websocket.connect),
+    Route("POST", "/v1/responses/compact", responses.compact),
+    Route("POST", "/v1/responses/input_tokens", responses.input_tokens),
+    Route("GET", "/v1/responses/{id}", responses.retrieve),
+    Route("DELETE", "/v1/responses/{id}", responses.delete),
+    Route("POST", "/v1/responses/{id}/cancel", responses.cancel),
+    Route("GET", "/v1/responses/{id}/input_items", responses.input_items),
+    Route("POST", "/v1/conversations", conversations.create),
+    Route("GET", "/v1/conversations/{id}", conversations.retrieve),
+    Route("POST", "/v1/conversations/{id}", conversations.update),
+    Route("DELETE", "/v1/conversations/{id}", conversations.delete),
+    Route("GET", "/v1/conversations/{id}/items", conversations.list_items),
+    Route("POST", "/v1/conversations/{id}/items", conversations.add_items),
+    Route("GET", "/v1/conversations/{id}/items/{item}", conversations.retrieve_item),
+    Route("DELETE", "/v1/conversations/{id}/items/{item}", conversations.delete_item),
+)
+"""The routes that middleware mode takes from the app that it wraps."""
 
-CREATE = "/v1/responses"
-RESPONSES_API: Table = {
-    CREATE: {"POST": responses.create, "WEBSOCKET": websocket.serve},
-    "/v1/responses/compact": {"POST": responses.compact},
-    "/v1/responses/input_tokens": {"POST": responses.input_tokens},
-    "/v1/responses/{id}": {"GET": responses.retrieve, "DELETE": responses.delete},
-    "/v1/responses/{id}/cancel": {"POST": responses.cancel},
-    "/v1/responses/{id}/input_items": {"GET": responses.input_items},
-    "/v1/conversations": {"POST": conversations.create},
-    "/v1/conversations/{id}": {
-        "GET": conversations.retrieve,
-        "POST": conversations.update,
-        "DELETE": conversations.delete,
-    },
-    "/v1/conversations/{id}/items": {"GET": conversations.list_items, "POST": conversations.add_items},
-    "/v1/conversations/{id}/items/{item}": {"GET": conversations.retrieve_item, "DELETE": conversations.delete_item},
-}
-
-STANDALONE: Table = {
-    **RESPONSES_API,
-    **{path: {"POST": passthrough.handler_for(path)} for path in passthrough.ROUTES},
-    "/v1/models": {"GET": models.list_models},
-    "/v1/models/{model:path}": {"GET": models.retrieve_model},
-    "/health": {"GET": operations.health},
-    "/ready": {"GET": operations.ready},
-    "/metrics": {"GET": operations.scrape},
-    **{path: {"GET": inspect.handler_for(name)} for path, name in inspect.FILES.items()},
-    "/inspect/responses/{id}": {"GET": inspect.turns},
-    "/inspect/responses/{id}/prompt": {"GET": inspect.prompt},
-}
-
-
-def router_for(table: Table, gateway: Callable[[], Awaitable[Gateway]]) -> Router:
-    routes: list[BaseRoute] = []
-    for path, handlers in table.items():
-        routes.append(Route(path, endpoint := Endpoint(gateway, handlers)))
-        if "WEBSOCKET" in handlers:
-            routes.append(WebSocketRoute(path, endpoint))
-    return Router(routes, default=Endpoint(gateway, {}))
+STANDALONE = (
+    *RESPONSES_API,
+    *(Route("POST", path, relay.handler_for(path), Auth.BY_ENGINE) for path in relay.ROUTES),
+    Route("GET", "/v1/models", models.list_models, Auth.BY_ENGINE),
+    Route("GET", "/v1/models/{model:path}", models.retrieve_model, Auth.BY_ENGINE),
+    Route("GET", "/health", operations.health, Auth.PUBLIC),
+    Route("GET", "/ready", operations.ready, Auth.PUBLIC),
+    Route("GET", "/metrics", operations.scrape, Auth.METRICS_KEY),
+    *(Route("GET", path, inspect.handler_for(name), Auth.PUBLIC) for path, name in inspect.FILES.items()),
+    Route("GET", "/inspect/responses/{id}", inspect.turns),
+    Route("GET", "/inspect/responses/{id}/prompt", inspect.prompt),
+)
+"""The routes of the gateway when it runs by itself, or is mounted in another app."""

@@ -8,188 +8,207 @@ from os import urandom
 from cachetools import LRUCache
 from msgspec import Raw
 from starlette.status import WS_1012_SERVICE_RESTART
-from starlette.types import Message, Send
+from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from proxy.edge.body import too_large
-from proxy.edge.exchange import Exchange
-from proxy.history.history import Past
+from proxy.edge.gateway import Gateway
+from proxy.edge.request import Request
+from proxy.edge.response import Response
+from proxy.history.loaded import LoadedHistory
 from proxy.observe.logs import log
-from proxy.translation.events import payload
+from proxy.turn.cancel_scope import CancelScope
+from proxy.turn.stream import TurnResult
 from proxy.turn.turn import Turn
 from proxy.wire.codec import Json, encode, member, split_object
-from proxy.wire.errors import ApiError, Cancelled, internal_error, invalid, quoted
-from proxy.wire.request import Request, parse_request
+from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
+from proxy.wire.events import Event
+from proxy.wire.request import ResponseRequest, parse_request
 
 MAX_UNSTORED = 64
 MAX_WAITING = 64
-_LONGEST_LANE_NAME = 256
-_GONE = (WebSocketDisconnect, RuntimeError, OSError)
-"""The client has left. The receiving side sees that too, and stops the turns."""
+_LONGEST_STREAM_ID = 256
+_CLIENT_GONE = (WebSocketDisconnect, RuntimeError, OSError)
+"""What a send raises once the client has left. The receiving side sees that too, and stops the turns."""
+
+type _UnstoredHistories = LRUCache[str, LoadedHistory]
 
 
-async def serve(exchange: Exchange) -> None:
-    socket = WebSocket(exchange.scope, exchange.receive, exchange.asgi_send)
-    await exchange.verified()
-    exchange.started = True
-    await socket.accept(headers=exchange.reply_headers)
-    await _Connection(exchange, socket).serve()
+async def connect(request: Request, gateway: Gateway) -> Response:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        await _Connection(request, gateway, WebSocket(scope, receive, send), send).serve()
+
+    return serve
 
 
-class _Lane:
-    """Turns that run in order. It is their consumer too, and puts its name in their events."""
+class _Stream:
+    """The turns of one `stream_id`, which run in order. It is their `EventSink`, and puts that id in each message."""
 
-    takes_error_event = False  # A client takes an error frame as the turn's end, and what follows as the next turn's.
+    takes_error_event = False  # A client takes an error message as the turn's end, and what follows as the next turn's.
 
-    def __init__(self, send: Send, name: str | None) -> None:
+    def __init__(self, send: Send, stream_id: str | None, unstored: _UnstoredHistories) -> None:
         self.waiting: deque[tuple[dict[str, Raw], int]] = deque()
+        """The members and the size of each request that has not started."""
         self._send = send
-        self._ending = b"}" if name is None else b',"stream_id":%b}' % encode(name)
+        self._label = {} if stream_id is None else {"stream_id": stream_id}
+        self._unstored = unstored
 
-    def _message(self, event: bytes) -> Message:
-        return {"type": "websocket.send", "text": (event[:-1] + self._ending).decode()}
+    async def send_json(self, message: Json) -> None:
+        with suppress(*_CLIENT_GONE):
+            await self._send({"type": "websocket.send", "text": encode(message | self._label).decode()})
 
-    async def send(self, frames: list[bytes], *, last: bool) -> None:
+    async def send_error(self, error: ApiError) -> None:
+        details = error.fields() | ({"headers": error.headers} if error.headers else {})
+        await self.send_json({"type": "error", "status": error.status, "error": details})
+
+    async def send(self, events: list[Event]) -> None:
         sent = 0
         try:
-            with suppress(*_GONE):
-                for frame in frames:
-                    await self._send(self._message(payload(frame)))
-                    sent += 1
+            for event in events:
+                await self.send_json(event.fields())
+                sent += 1
         finally:
-            del frames[:sent]
+            del events[:sent]
 
     async def sync(self) -> None:
-        pass
+        """Does nothing: a socket cannot tell what its client has read."""
 
-    async def tell(self, event: Json) -> None:
-        with suppress(*_GONE):
-            await self._send(self._message(encode(event)))
-
-    async def refuse(self, error: ApiError) -> None:
-        details = error.fields() | ({"headers": error.headers} if error.headers else {})
-        await self.tell({"type": "error", "status": error.status, "error": details})
+    async def finish(self, events: list[Event], result: TurnResult) -> None:
+        plan = result.plan
+        if not (plan.options.store or result.error):
+            history = plan.history.followed_by(result.record, plan.input.transcript)
+            if history.size <= self._unstored.maxsize:
+                self._unstored[result.response["id"]] = history
+        await self.send(events)
 
 
 class _Connection:
-    def __init__(self, exchange: Exchange, socket: WebSocket) -> None:
-        self._exchange = exchange
+    """One WebSocket, with the turns that run and wait on it."""
+
+    def __init__(self, request: Request, gateway: Gateway, socket: WebSocket, send: Send) -> None:
+        self._request = request
+        self._gateway = gateway
         self._socket = socket
-        self._services = exchange.services
+        self._send = send
         # Each counts for its whole history, though a chain shares most of that, and for no less than an equal share.
-        room = self._services.settings.max_history
-        self._unstored: LRUCache[str, Past] = LRUCache(
-            room, getsizeof=lambda past: max(past.size, room // MAX_UNSTORED)
+        room = gateway.settings.current.max_history
+        self._unstored: _UnstoredHistories = LRUCache(
+            room, getsizeof=lambda history: max(history.size, room // MAX_UNSTORED)
         )
-        self._lanes: dict[str | None, _Lane] = {}
-        self._running: set[Turn] = set()
+        self._streams: dict[str | None, _Stream] = {}
+        self._running: set[CancelScope] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting = self._waiting_bytes = 0
         self._closed = False
 
     async def serve(self) -> None:
+        await self._socket.accept()
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 await self._dispatch(message.get("bytes") or (message.get("text") or "").encode())
         finally:
             self._closed = True
             for turn in self._running:
-                turn.stoppable.stop(Cancelled())
+                turn.cancel(Cancelled())
             if self._tasks:
                 await asyncio.wait(self._tasks)
 
+    def _stream(self, stream_id: str | None) -> _Stream:
+        return self._streams.get(stream_id) or _Stream(self._send, stream_id, self._unstored)
+
     async def _dispatch(self, frame: bytes) -> None:
-        lane, limit = _Lane(self._exchange.asgi_send, None), self._services.settings.max_body
+        """Answers a frame at once, or queues its turn on its stream."""
+        stream, limit = self._stream(None), self._gateway.settings.current.max_body
         try:
             if len(frame) > limit:
                 raise too_large(limit)
             members = split_object(frame)
-            kind, name = (member(members, field) for field in ("type", "stream_id"))
-            if name is not None and not (isinstance(name, str) and len(name) <= _LONGEST_LANE_NAME):
-                raise invalid("stream_id", f"'stream_id' must be a string of at most {_LONGEST_LANE_NAME} characters.")
-            lane = self._lanes.get(name) or _Lane(self._exchange.asgi_send, name)
+            kind, stream_id = member(members, "type"), _stream_id(members)
+            stream = self._stream(stream_id)
             if kind == "response.steer":
-                await lane.tell(_steering_refused(members))
+                await stream.send_json(_steering_refused(members))
                 return
             if kind != "response.create":
-                raise invalid(
-                    "type",
-                    f"A frame of type {quoted(kind)} is not supported. Send 'response.create'.",
-                    "unsupported_frame",
-                )
-            if self._waiting >= MAX_WAITING or self._waiting_bytes > limit:
-                raise ApiError(
-                    429, "rate_limit_exceeded", "Too many turns are waiting on this connection.", retry_after=1
-                )
+                message = f"A frame of type {quoted(kind)} is not supported. Send 'response.create'."
+                raise invalid("type", message, "unsupported_frame")
+            self._check_room(members, limit)
         except ApiError as error:
-            await lane.refuse(error)
+            await stream.send_error(error)
             return
-        lane.waiting.append((members, len(frame)))
+        stream.waiting.append((members, len(frame)))
         self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + len(frame)
-        if name not in self._lanes:
-            self._lanes[name] = lane
-            self._tasks.add(task := asyncio.create_task(self._work_off(name, lane)))
+        if stream_id not in self._streams:
+            self._streams[stream_id] = stream
+            self._tasks.add(task := asyncio.create_task(self._run_stream(stream_id, stream)))
             task.add_done_callback(self._tasks.discard)
 
-    async def _work_off(self, name: str | None, lane: _Lane) -> None:
-        while lane.waiting and not self._closed:
-            members, size = lane.waiting.popleft()
+    def _check_room(self, members: dict[str, Raw], most_bytes: int) -> None:
+        if self._waiting >= MAX_WAITING or self._waiting_bytes > most_bytes:
+            error = LimitExceeded("websocket_queue", "Too many turns are waiting on this connection.", retry_after=1)
+            model = str(member(members, "model") or "")
+            self._gateway.admission.report_refusal(self._request.caller, "websocket", model, error)
+            raise error
+
+    async def _run_stream(self, stream_id: str | None, stream: _Stream) -> None:
+        while stream.waiting and not self._closed:
+            members, size = stream.waiting.popleft()
             self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
             try:
-                await self._answer(lane, members)
+                await self._answer(stream, members)
             except ApiError as error:
-                await lane.refuse(error)
+                await stream.send_error(error)
             except Exception:
                 log.exception("A WebSocket turn failed")
-                await lane.refuse(internal_error())
-        del self._lanes[name]
-        if self._services.admission.closed and not self._lanes and not self._closed:
-            with suppress(*_GONE):
+                await stream.send_error(internal_error())
+        del self._streams[stream_id]
+        if self._gateway.in_flight.closed and not self._streams and not self._closed:
+            with suppress(*_CLIENT_GONE):
                 await self._socket.close(WS_1012_SERVICE_RESTART)
 
-    async def _answer(self, lane: _Lane, members: dict[str, Raw]) -> None:
+    async def _answer(self, stream: _Stream, members: dict[str, Raw]) -> None:
+        """Runs one turn. One that fails takes its unstored parent with it, as the API has it."""
         parent_id = member(members, "previous_response_id")
         succeeded = False
         try:
-            succeeded = await self._run(lane, parse_request(members))
+            succeeded = await self._run_turn(stream, parse_request(members))
         finally:
             if not succeeded and isinstance(parent_id, str):
                 self._unstored.pop(parent_id, None)
 
-    async def _run(self, lane: _Lane, request: Request) -> bool:
-        if request.options.background:
+    async def _run_turn(self, stream: _Stream, asked: ResponseRequest) -> bool:
+        gateway, request = self._gateway, self._request
+        if asked.options.background:
             raise invalid("background", "'background' is not supported over a WebSocket.", "unsupported_parameter")
         # Asked again for each turn, so that a key that has been withdrawn does not live on in an open socket.
-        caller = self._exchange.identify()
-        caller.request_id = f"{caller.request_id[:100]}.{urandom(4).hex()}"
-        past = await self._unstored_parent(request)
+        request_id = f"{request.caller.request_id[:100]}.{urandom(4).hex()}"
+        caller = await gateway.authenticator.caller(request.scope, request.headers, request_id, verify=False)
+        history = await self._unstored_parent(asked)
         if self._closed:
             return False
-        self._running.add(turn := Turn(self._services, caller, request, "websocket"))
-        try:
-            await turn.prepare(past)
-            turn.announce()
-            await turn.run(lane, keep=None if request.options.store else self._remember)
-        finally:
-            self._running.discard(turn)
-        return turn.error is None
+        async with gateway.admission.ticket(caller, "websocket") as ticket:
+            self._running.add(ticket.cancel_scope)
+            try:
+                plan = await gateway.planner.plan(ticket, asked, history=history)
+                await Turn(gateway.resources, plan, ticket, stream).run()
+            finally:
+                self._running.discard(ticket.cancel_scope)
+        return ticket.lifecycle.error is None
 
-    async def _unstored_parent(self, request: Request) -> Past | None:
-        parent_id = request.options.previous_response_id or ""
-        past = self._unstored.get(parent_id)
-        if past and request.options.store:
+    async def _unstored_parent(self, asked: ResponseRequest) -> LoadedHistory | None:
+        history = self._unstored.get(asked.options.previous_response_id or "")
+        if history and asked.options.store:
             message = (
                 "A stored response cannot follow one that is not. Set 'store' to false, or send the whole history."
             )
             raise invalid("previous_response_id", message, "previous_response_not_found")
-        return past if past and await self._services.history.still_holds(past) else None
+        return history if history and await self._gateway.loader.is_current(history) else None
 
-    async def _remember(self, turn: Turn) -> None:
-        if turn.error:
-            return
-        past = turn.past.followed_by(turn.input, turn.record())
-        if past.size <= self._unstored.maxsize:
-            self._unstored[turn.response["id"]] = past
+
+def _stream_id(members: dict[str, Raw]) -> str | None:
+    stream_id = member(members, "stream_id")
+    if stream_id is None or (isinstance(stream_id, str) and len(stream_id) <= _LONGEST_STREAM_ID):
+        return stream_id
+    raise invalid("stream_id", f"'stream_id' must be a string of at most {_LONGEST_STREAM_ID} characters.")
 
 
 def _steering_refused(members: dict[str, Raw]) -> Json:

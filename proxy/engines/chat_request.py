@@ -2,17 +2,17 @@
 
 from msgspec import Struct
 
-from proxy.translation.toolset import Offer
+from proxy.translation.toolset import AllowedTools
 from proxy.translation.transcript import Prompt
 from proxy.wire.codec import Json, encode
-from proxy.wire.request import Request, TextFormat
+from proxy.wire.request import ResponseRequest, TextFormat
 
 _SAME_NAME = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "priority")
 
 
 class ChatRequest(Struct):
     prompt: Prompt
-    offer: Offer
+    allowed_tools: AllowedTools
     fields: Json
     """Everything but `messages` and `tools`."""
     tools: list[Json] | None = None
@@ -21,17 +21,21 @@ class ChatRequest(Struct):
     def changed(self, **fields: object) -> "ChatRequest":
         """A None removes its field."""
         merged = {name: value for name, value in (self.fields | fields).items() if value is not None}
-        return ChatRequest(self.prompt, self.offer, merged, self.tools)
+        return ChatRequest(self.prompt, self.allowed_tools, merged, self.tools)
 
     def encoded(self) -> list[bytes]:
         fields = self.fields | {"stream_options": {"include_usage": True}} if self.fields.get("stream") else self.fields
-        tools = (b',"tools":', encode(self.tools) if self.tools else self.offer.encoded) if self.offer.tools else ()
+        tools = (
+            (b',"tools":', encode(self.tools) if self.tools else self.allowed_tools.encoded)
+            if self.allowed_tools.tools
+            else ()
+        )
         messages = [b","] * (2 * len(self.prompt.encoded) - 1)
         messages[::2] = self.prompt.encoded
         return [encode(fields)[:-1], *tools, b',"messages":[', *messages, b"]}"]
 
 
-def sampling_fields(request: Request) -> Json:
+def sampling_fields(request: ResponseRequest) -> Json:
     """Only what the caller set: an engine's defaults suit its model better than any that we could add."""
     options = request.options
     fields = request.engine_fields | {

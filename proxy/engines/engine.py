@@ -8,14 +8,14 @@ from typing import Any
 import httpx
 from starlette.types import ASGIApp
 
+from proxy.engines.errors import EngineError, Fault, from_reply, unreachable
 from proxy.engines.in_process import InProcessTransport
-from proxy.engines.refusals import EngineError, Fault, from_reply, unreachable
 from proxy.engines.replies import read_reply
 from proxy.observe import metrics
 from proxy.observe.logs import log
 from proxy.settings import EngineKind, EngineSettings
 from proxy.wire.caller import Caller, Headers
-from proxy.wire.codec import UNREADABLE, Json, decode, encode
+from proxy.wire.codec import DECODE_ERRORS, Json, decode, encode
 
 CHAT = "/v1/chat/completions"
 JSON_HEADERS = ((b"content-type", b"application/json"),)
@@ -47,7 +47,6 @@ class Engine:
         """`address` is one of several that the URL's host name resolves to."""
         self.settings = settings
         self.transport = transport
-        self.connect_timeout: float | None = None
         self._base = named = httpx.URL(settings.url.removeprefix("dns+"))
         self._host = [(b"host", named.netloc)]
         self._sni = named.host if address and named.scheme == "https" else None
@@ -61,7 +60,7 @@ class Engine:
         self.context_lengths: dict[str, int] = {}
         """For engines whose model list does not give them."""
         self.detected: EngineKind | None = None
-        self.locked = False
+        self.needs_caller_key = False
         """It shows its models only to a caller's key."""
         self.listed_at = -1e9
         self.healthy = False
@@ -101,7 +100,7 @@ class Engine:
             sent += caller.credentials
         if caller:
             sent += [*caller.trace, (b"x-request-id", caller.request_id.encode())]
-        extensions = {"timeout": {"connect": self.connect_timeout}, "sni_hostname": self._sni, "caller": caller}
+        extensions = {"sni_hostname": self._sni, "caller": caller}
         url = self._urls[path].copy_with(query=query) if query else self._urls[path]
         try:
             request = httpx.Request(method, url, headers=sent, stream=_Pieces(body), extensions=extensions)
@@ -121,7 +120,7 @@ class Engine:
             raise await self.refusal(response, caller)
         try:
             return decode(await read_reply(response))
-        except UNREADABLE:
+        except DECODE_ERRORS:
             return None
 
     async def probe(self, caller: Caller | None = None) -> None:
@@ -132,14 +131,14 @@ class Engine:
                 self.detected = self.detected or await self._detect_ollama(caller)
             alive = True
             if caller is None:
-                self.locked = False
+                self.needs_caller_key = False
         except TimeoutError:
             alive = False
         except EngineError as error:
             status = error.engine_status
             alive = status is not None and status < 500
             if status in (401, 403):
-                self.locked = True
+                self.needs_caller_key = True
             elif status == 404:  # It has no list to give, to anyone.
                 self.listed_at = time.monotonic()
         self._set_healthy(alive and (self.healthy or time.monotonic() >= self._resting_until))
@@ -183,9 +182,11 @@ class Engine:
 
     def _set_healthy(self, healthy: bool) -> None:
         if healthy and not self.healthy:
-            served = ", ".join(self.models or ()) or ("for keys that it accepts" if self.locked else "none listed")
+            served = ", ".join(self.models or ()) or (
+                "for keys that it accepts" if self.needs_caller_key else "none listed"
+            )
             log.info("Engine %s (%s) is up; models: %s", self.name, self.kind, served)
-            if self.locked and self.settings.api_key:
+            if self.needs_caller_key and self.settings.api_key:
                 log.warning("Engine %s refuses the gateway's key; check --upstream-api-key", self.name)
         elif not healthy and (self.healthy or not self.probed):
             log.warning("Engine %s does not answer. Start it, or name another with --upstream URL", self.name)
@@ -196,5 +197,5 @@ class Engine:
 def app_engine(app: ASGIApp, kind: EngineKind | None = None) -> Engine:
     """An ASGI app in this process. It is there for as long as we are, and speaks only to callers."""
     engine = Engine(EngineSettings(url="http://app", kind=kind), InProcessTransport(app))
-    engine.healthy = engine.probed = engine.locked = True
+    engine.healthy = engine.probed = engine.needs_caller_key = True
     return engine

@@ -7,13 +7,12 @@ from collections.abc import Coroutine, Iterable
 from typing import Any
 
 import httpx
-from starlette.types import ASGIApp
 
-from proxy.engines.engine import Engine, app_engine
-from proxy.engines.network import NetworkTransport, tls_context
+from proxy.engines.engine import Engine
+from proxy.engines.network import NetworkTransport, check_ca_bundles, tls_context
 from proxy.observe import metrics
 from proxy.observe.logs import log
-from proxy.settings import EngineSettings, Settings
+from proxy.settings import EngineSettings, LiveSettings, Settings
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json
 
@@ -22,26 +21,33 @@ _LOCKED_LIST_SECONDS = 30
 
 
 class Fleet:
-    def __init__(self, settings: Settings, inner_app: ASGIApp | None = None) -> None:
-        self.settings = settings
-        self.engines: list[Engine] = []
+    """All the engines that requests can go to."""
+
+    def __init__(self, settings: LiveSettings, only: Engine | None = None) -> None:
+        """With `only`, the fleet is that one engine whatever the settings name, and it is not probed."""
+        self._settings = settings
+        self._is_fixed = only is not None
+        self.engines: list[Engine] = [only] if only else []
         self.departed_models: set[str] = set()
         """Served by an address that a name no longer resolves to. They are away, not unknown."""
         self._members: dict[str, dict[str, Engine]] = {}
         self._tasks: dict[str | Engine, asyncio.Task[None]] = {}
         self._probes: dict[Engine, asyncio.Task[None]] = {}
         self._resolved: dict[str, asyncio.Event] = {}
-        self._in_process = inner_app is not None
-        if inner_app is not None:
-            self.engines = [app_engine(inner_app, settings.engine_kind)]
 
-    def configure(self, settings: Settings) -> None:
+    @property
+    def settings(self) -> Settings:
+        return self._settings.current
+
+    def start(self) -> None:
+        """Starts to probe the engines that the settings name, and follows each change of the settings."""
+        if not self._is_fixed:
+            check_ca_bundles(self.settings)
+            self._settings.subscribe(self._reconcile)
+
+    def _reconcile(self, settings: Settings) -> None:
         """Starts what is new and retires what is gone. Requests in flight keep their engine."""
-        wanted = {} if self._in_process else {engine.url: engine for engine in settings.engines()}
-        for engine in wanted.values():
-            if engine.ca_bundle:
-                tls_context(engine.ca_bundle)  # Fails now, before anything has changed.
-        self.settings = settings
+        wanted = {engine.url: engine for engine in settings.engines()}
         for url in self._members.keys() - wanted.keys():
             self._stop(url)
             self._replace_members(url, {})
@@ -62,9 +68,9 @@ class Fleet:
             engine = before.get(address)
             if engine is None or engine.settings.ca_bundle != settings.ca_bundle:
                 tls = tls_context(settings.ca_bundle) if "https://" in settings.url else None
-                engine = Engine(settings, NetworkTransport(tls), address)
+                engine = Engine(settings, NetworkTransport(tls, self._settings), address)
                 self._start(engine, self._keep_probing(engine))
-            engine.settings, engine.connect_timeout = settings, self.settings.connect_timeout
+            engine.settings = settings
             members[address] = engine
         for address in before.keys() - members.keys():
             self.departed_models.update(before[address].models or ())
@@ -132,13 +138,17 @@ class Fleet:
         """Reads the model lists again. A dead engine is not waited for: its own probes will find it."""
         for resolved in list(self._resolved.values()):
             await resolved.wait()
-        await asyncio.gather(*(self._probe(e) for e in self.engines if not e.locked and (e.healthy or not e.probed)))
-        await asyncio.gather(*(engine.probe(caller) for engine in self.engines if engine.locked and engine.healthy))
+        await asyncio.gather(
+            *(self._probe(e) for e in self.engines if not e.needs_caller_key and (e.healthy or not e.probed))
+        )
+        await asyncio.gather(
+            *(engine.probe(caller) for engine in self.engines if engine.needs_caller_key and engine.healthy)
+        )
 
     def is_stale(self) -> bool:
         """Whether there is a list that only a caller can get, and it is missing or old."""
         too_old = time.monotonic() - _LOCKED_LIST_SECONDS
-        return any(engine.locked and engine.healthy and engine.listed_at < too_old for engine in self.engines)
+        return any(engine.needs_caller_key and engine.healthy and engine.listed_at < too_old for engine in self.engines)
 
     def is_settled(self) -> bool:
         return all(e.probed for e in self.engines) and all(event.is_set() for event in self._resolved.values())

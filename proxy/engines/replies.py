@@ -7,9 +7,9 @@ import httpx
 from msgspec import Struct
 
 from proxy.deadline import Deadline
-from proxy.engines.refusals import broken_off, connection_lost, timed_out
+from proxy.engines.errors import broken_off, connection_lost, timed_out
 from proxy.settings import MIB, Settings
-from proxy.wire.chat import BrokenAnswer
+from proxy.wire.chat import MalformedReply
 
 MAX_REPLY = 256 * MIB
 
@@ -62,5 +62,5 @@ class AsEngineErrors(Struct):
             raise timed_out(self.deadline.seconds) from failure
         if isinstance(failure, httpx.TransportError):
             raise connection_lost() from failure
-        if isinstance(failure, BrokenAnswer):
+        if isinstance(failure, MalformedReply):
             raise broken_off(str(failure)) from failure

@@ -5,19 +5,16 @@ import random
 from collections.abc import Awaitable, Callable
 from fnmatch import fnmatchcase
 from hashlib import blake2b
-from typing import TypeVar
 
 from msgspec import Struct
 
+from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import Engine
+from proxy.engines.errors import EngineError
 from proxy.engines.fleet import Fleet
-from proxy.engines.judge import Judge
-from proxy.engines.refusals import EngineError
 from proxy.observe import metrics
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, missing, quoted
-
-T = TypeVar("T")
 
 _BALANCE = 1.25
 """No engine takes more than this much of the mean load..."""
@@ -48,9 +45,9 @@ class Route(Struct):
 
 
 class Router:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, auth: UpstreamAuth) -> None:
         self.fleet = fleet
-        self.judge = Judge(fleet)
+        self._auth = auth
         self._retry_budget = _RETRY_RESERVE
 
     def resolve(self, name: str) -> str:
@@ -60,6 +57,12 @@ class Router:
         if name in self.fleet.models():
             return name
         return next((model for pattern, model in aliases.items() if fnmatchcase(name, pattern)), name)
+
+    def label(self, name: str) -> str:
+        """What `Route.label` would be for a request that was refused before it had a route. It does no I/O."""
+        served = self.fleet.models()
+        model = next(iter(served)) if not name and len(served) == 1 else self.resolve(name)
+        return model if model in served else metrics.OTHER
 
     def allows(self, caller: Caller, model: str) -> bool:
         patterns = caller.policy.models if caller.policy else None
@@ -80,8 +83,8 @@ class Router:
             restricted = caller.policy is not None and caller.policy.models is not None and bool(fleet.models())
             if self._any_name_goes() and not restricted:
                 return Route(model, listed=False)
-        if any(engine.locked for engine in fleet.engines):
-            await self.judge.verify(caller)  # The names below were learned with another caller's key.
+        if any(engine.needs_caller_key for engine in fleet.engines):
+            await self._auth.verify(caller)  # The names below were learned with another caller's key.
         served = ", ".join(sorted(name for name in fleet.models() if self.allows(caller, name))[:20])
         message = f"The model {quoted(name)} is not served here. These are: {served or 'none'}."
         raise ApiError(404, "model_not_found", message, param="model")
@@ -122,7 +125,7 @@ class Router:
         metrics.engine_requests(chosen.name, "hit" if chosen is home else "miss").inc()
         return chosen
 
-    async def run(self, route: Route, exchange: Callable[[Engine], Awaitable[T]]) -> T:
+    async def run[T](self, route: Route, exchange: Callable[[Engine], Awaitable[T]]) -> T:
         self._retry_budget = min(self._retry_budget + _RETRY_SHARE, _RETRY_RESERVE)
         tried: list[Engine] = []
         retries, serving = 0, self._serving(route)
@@ -138,7 +141,7 @@ class Router:
                 serving = self._serving(route)
                 engine.failed(error.fault, replaceable=any(other.healthy for other in serving if other is not engine))
                 candidates = _candidates(serving, tried)
-                if not candidates or not error.movable or error.after_output:
+                if not candidates or not error.retryable or error.after_output:
                     raise
                 # The bounds guard against multiplying load, and a connection that was refused made none.
                 if not error.never_connected:

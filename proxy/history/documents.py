@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 from cachetools import TTLCache
 
 from proxy.history import pdf_text
+from proxy.history.cache import CACHE_SECONDS
 from proxy.settings import MIB
 from proxy.wire.errors import invalid, quoted
 from proxy.wire.items import FilePart
@@ -23,12 +24,12 @@ class _Unreadable(Exception):
     pass
 
 
-class Documents:
+class DocumentReader:
     def __init__(self) -> None:
         self._processes = asyncio.Semaphore(2)
-        self._extracted: TTLCache[tuple[str, bytes], str] = TTLCache(MAX_FILE, 900, getsizeof=len)
+        self._extracted: TTLCache[tuple[str, bytes], str] = TTLCache(MAX_FILE, CACHE_SECONDS, getsizeof=len)
 
-    def forget_expired(self) -> None:
+    def expire(self) -> None:
         self._extracted.expire()
 
     async def text_of(self, tenant: str, part: FilePart, place: str) -> str:

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from proxy.store.backend import Row
 from proxy.store.records import Items, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, status_of
-from proxy.translation.tool_kinds import KINDS
+from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire.codec import Json, decode
 from proxy.wire.errors import invalid, quoted
 from proxy.wire.items import fill_type
 
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call_output": "fco", "custom_tool_call_output": "ctco"}
-_PREFIXES |= {kind.item_type: kind.id_prefix for kind in KINDS.values()}
+_PREFIXES |= {kind.item_type: kind.id_prefix for kind in CLIENT_TOOL_KINDS.values()}
 _LISTED_ROW_OVERHEAD = 2048
 _WITH_STATUS = ("message", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 
 
-class Listed(NamedTuple):
+class ListedItem(NamedTuple):
     item: Json
     key: str
     position: int
@@ -31,16 +31,18 @@ def record_in(row: Row) -> Items:
     return Items() if status_of(row) == DELETED else unpack_value(row.data, Items)
 
 
-def items_in(tree: str, key: str, record: Items) -> Iterator[Listed]:
-    return listed_items(tree, key, decode(record.input), decode(record.output))
+def items_in(partition: str, key: str, record: Items) -> Iterator[ListedItem]:
+    return listed_items(partition, key, decode(record.input), decode(record.output))
 
 
-def listed_items(tree: str, key: str, inputs: list[Json | None], outputs: list[Json | None]) -> Iterator[Listed]:
-    locator = Address.of_row(tree, key).locator
+def listed_items(
+    partition: str, key: str, inputs: list[Json | None], outputs: list[Json | None]
+) -> Iterator[ListedItem]:
+    locator = Address.of_row(partition, key).locator
     for position, item in enumerate([*inputs, *outputs]):
         if item is not None:
             own_id = locator.id(_PREFIXES.get(fill_type(item), "item"), f"i{position:x}")
-            yield Listed(shown(item, own_id), key, position, position >= len(inputs), own_id)
+            yield ListedItem(shown(item, own_id), key, position, position >= len(inputs), own_id)
 
 
 def shown(item: Json, own_id: str) -> Json:
@@ -77,20 +79,20 @@ class Listing:
     newest: str = ""
     finished: bool = True
     size: int = 0
-    entries: list[Listed] = field(default_factory=list)
+    entries: list[ListedItem] = field(default_factory=list)
     positions: dict[str, int] = field(default_factory=dict)
 
-    def add(self, tree: str, key: str, row: Row) -> None:
+    def add(self, partition: str, key: str, row: Row) -> None:
         record = record_in(row)
         self.size += 2 * (len(record.input) + len(record.output)) + _LISTED_ROW_OVERHEAD
-        for listed in items_in(tree, key, record):
+        for listed in items_in(partition, key, record):
             if listed.item["id"] in self.positions:  # Paging needs every id to be unique.
                 listed.item["id"] = listed.own_id
             self.positions[listed.item["id"]] = len(self.entries)
             self.entries.append(listed)
         self.newest, self.finished = key, status_of(row) in (DONE, DELETED)
 
-    def find(self, item_id: str) -> Listed | None:
+    def find(self, item_id: str) -> ListedItem | None:
         return self.entries[self.positions[item_id]] if item_id in self.positions else None
 
     def page(self, after: str | None, limit: int, order: str, *, skip_last_output: bool = False) -> Json:

@@ -20,7 +20,7 @@ async def referenced_items(backend: Backend, tenant: str, names: set[str]) -> di
     for key_of in _ROWS:
         if not (addresses := list({address for name, address in wanted.items() if name not in found})):
             break
-        rows = await backend.read([(address.tree, key_of(address)) for address in addresses])
+        rows = await backend.read([(address.partition, key_of(address)) for address in addresses])
         for address, row in zip(addresses, rows, strict=True):
             if row:
                 found.update(_named_items(address, key_of(address), row))
@@ -28,7 +28,7 @@ async def referenced_items(backend: Backend, tenant: str, names: set[str]) -> di
 
 
 def _named_items(address: Address, key: str, row: Row) -> Iterator[tuple[str, Json]]:
-    for listed in items_in(address.tree, key, record_in(row)):
+    for listed in items_in(address.partition, key, record_in(row)):
         if key != address.output:  # Positions there leave out the input.
             yield listed.own_id, listed.item
         if listed.is_output or key == address.items:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from proxy.store.records import Opening
+from proxy.history.cache import CACHE_SECONDS
+from proxy.store.records import CompressedPrefix
 from proxy.translation.transcript import Transcript
 
 STRIDE = 4096
@@ -22,7 +23,7 @@ class Replay(NamedTuple):
     """The array, up to the end of its last item."""
     length: int
     transcript: Transcript
-    opening: Opening
+    compressed_prefix: CompressedPrefix
     key: Key
     before: Key | None
 
@@ -35,11 +36,13 @@ def _key(tenant: str, sent: bytes, offset: int) -> Key:
     return tenant, offset, sent[offset - _SAMPLE : offset]
 
 
-class Replays:
-    def __init__(self, capacity: int, seconds: float) -> None:
-        self._seen: TTLCache[Key, Replay] = TTLCache(capacity, seconds, getsizeof=lambda seen: _COPIES * len(seen.sent))
+class ReplayCache:
+    def __init__(self, capacity: int) -> None:
+        self._seen: TTLCache[Key, Replay] = TTLCache(
+            capacity, CACHE_SECONDS, getsizeof=lambda seen: _COPIES * len(seen.sent)
+        )
 
-    def forget_expired(self) -> None:
+    def expire(self) -> None:
         self._seen.expire()
 
     def longest_prefix(self, tenant: str, sent: bytes) -> Replay | None:
@@ -51,7 +54,13 @@ class Replays:
         return None
 
     def keep(
-        self, tenant: str, sent: bytes, length: int, transcript: Transcript, opening: Opening, prefix: Replay | None
+        self,
+        tenant: str,
+        sent: bytes,
+        length: int,
+        transcript: Transcript,
+        compressed_prefix: CompressedPrefix,
+        prefix: Replay | None,
     ) -> None:
         """An earlier request stays too, for a retry or an edit. The one before that goes."""
         end = sent.rfind(b"}") + 1
@@ -62,4 +71,4 @@ class Replays:
             if before:
                 self._seen.pop(before, None)
             before = prefix.key
-        self._seen[key] = Replay(memoryview(sent)[:end], length, transcript, opening, key, before)
+        self._seen[key] = Replay(memoryview(sent)[:end], length, transcript, compressed_prefix, key, before)

@@ -15,10 +15,10 @@ from proxy.wire.response import Usage
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from proxy.observe.tracing import Tracer
+    from proxy.observe.otel import Tracer
 
 
-class Report(Struct):
+class TurnReport(Struct):
     caller: Caller
     transport: str
     started: float = field(default_factory=perf_counter)
@@ -63,6 +63,7 @@ class Report(Struct):
             "transport": self.transport,
             "status": status,
             "error": error.code if error and status != "cancelled" else None,
+            "limit": error.limit if error else None,
             "engine": self.engine,
             "input_tokens": usage.input,
             "cached_tokens": usage.cached,

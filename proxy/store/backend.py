@@ -1,6 +1,7 @@
-"""The narrow interface that Redis and SQLite both provide: rows that expire, grouped in trees, changed atomically.
+"""The narrow interface that Redis and SQLite both provide: rows that expire, changed by atomic transactions.
 
-A backend knows nothing of turns, conversations or tenants, and never looks inside `data`.
+Rows are grouped in partitions, and a transaction or a walk stays within one. A backend knows nothing of turns,
+conversations or tenants, and never looks inside `data`.
 """
 
 import time
@@ -13,26 +14,36 @@ from proxy.wire.errors import ApiError
 
 
 class Row(Struct, frozen=True):
+    """One stored value, under a key of a partition."""
+
     state: str = ""
+    """A short text that a guard can test."""
     data: bytes = b""
     parent: str = ""
+    """The key of the row that a walk goes to next."""
     uses: str = ""
     """The keys, with spaces between them, of rows that have to live as long as this one."""
     number: int = 0
 
 
-class Change(Struct, gc=False, tag=True, array_like=True):
+ANY = "*"
+
+
+class Guard(Struct, gc=False, array_like=True):
+    """A condition of a transaction: the row at `key` has `state`. None demands no row, and ANY a row in any state."""
+
     key: str
-
-
-class Expect(Change):
-    """Nothing is changed unless the row has this state. None expects no row, and ANY expects one in any state."""
-
     state: str | None
 
 
-class Put(Change):
-    """Leaves the expiry as it is, so a new row needs a `Renew` after it."""
+class Write(Struct, gc=False, tag=True, array_like=True):
+    """One change that a transaction makes. The Redis script knows each kind by the name of its class."""
+
+    key: str
+
+
+class Put(Write):
+    """Writes a row. It leaves the expiry as it is, so a new row needs a `Renew` after it."""
 
     state: str = ""
     parent: str = ""
@@ -40,74 +51,101 @@ class Put(Change):
     data: bytes = b""
 
 
-class Mark(Change):
+class SetState(Write):
+    """Changes the state of a row, and nothing else."""
+
     state: str
 
 
-class Drop(Change):
-    """Removes a row or a log. Changes that start with one go through even when the store is full."""
+class Delete(Write):
+    """Removes a row or a log."""
 
 
-class Add(Change):
-    """Adds to the row's number, and drops the row at zero. `data` is kept only if the row is new."""
+class Increment(Write):
+    """Adds to the row's number, and removes the row at zero. `data` is kept only if the row is new."""
 
     amount: int
     data: bytes = b""
 
 
-class Renew(Change):
+class Renew(Write):
     """Puts off the expiry of a row, its ancestors and the rows they use, up to the first that lives long enough."""
 
     expires: int
 
 
-class Append(Change):
-    """Adds an entry to a log, unless it has one that reaches `end` already."""
+class Append(Write):
+    """Adds an entry to a log, unless the log has one that reaches `end` already."""
 
     end: int
     expires: int
     data: bytes
 
 
-class Notify(Change):
-    """Wakes whoever listens, on any replica. The key is the topic."""
+class Publish(Write):
+    """Wakes the subscribers of a topic, on every replica. The key is the topic."""
 
 
-ANY = "*"
-EVEN_WHEN_FULL = Drop("nothing")
+class Transaction(Struct, frozen=True, gc=False):
+    """Writes to one partition that are all made, in order, if every guard holds. Otherwise none is made.
 
+    The guards are tested against the partition as it was before the first write.
+    """
 
-class Walk(Struct, frozen=True):
-    version: str
-    """The state of the tree's row `VERSION`."""
-    rows: list[tuple[str, Row]]
-    """From the start towards the root. A lost ancestor shows as a last row whose parent is not a stop."""
-    stop: str
-    """The stop that ended the walk, if one did."""
+    writes: Sequence[Write] = ()
+    guards: Sequence[Guard] = ()
+    even_when_full: bool = False
+    """A full Redis takes it all the same. This is for what frees room, or ends work that has begun."""
+
+    def __add__(self, other: "Transaction") -> "Transaction":
+        """One transaction with the guards and the writes of both."""
+        writes, guards = [*self.writes, *other.writes], [*self.guards, *other.guards]
+        return Transaction(writes, guards, self.even_when_full or other.even_when_full)
 
 
 VERSION = "version"
+"""The key of the row whose state changes whenever something in its partition is erased."""
 
 
-class Space(NamedTuple):
+class Ancestry(Struct, frozen=True):
+    """What a walk from a row towards its root found."""
+
+    version: str
+    """The state of the partition's row `VERSION`."""
+    rows: list[tuple[str, Row]]
+    """Each row with its key, from the start towards the root."""
+    stop: str
+    """The stop that ended the walk, if one did."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the walk reached a stop or the root. If it did not, a row has been lost."""
+        return bool(self.stop or (self.rows and not self.rows[-1][1].parent))
+
+
+class StoreUsage(NamedTuple):
+    """How full the store is, in bytes. A capacity of 0 means no limit."""
+
     used: int
     capacity: int
 
 
 class Backend(Protocol):
-    async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        """The row at each (tree, key)."""
+    """A database that can hold the store. Every method raises StoreError when it cannot be reached or is full."""
 
-    async def walk(self, tree: str, start: str, stops: Sequence[str]) -> Walk:
+    async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
+        """The row at each (partition, key)."""
+
+    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
         """Follows parents to the root, or to a row in `stops`, which is not returned."""
 
-    async def apply(self, tree: str, changes: Sequence[Change]) -> bool:
-        """Makes all the changes or, if an `Expect` fails, none. Those come first in `changes`."""
+    async def apply(self, partition: str, transaction: Transaction) -> bool:
+        """Runs the transaction atomically. Returns False if a guard failed."""
 
-    async def read_log(self, tree: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
+    async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         """The entries whose end is past `after`."""
 
-    def notices(self) -> AsyncIterator[str | None]:
+    def subscribe(self) -> AsyncIterator[str | None]:
         """Each topic notified. It starts with None, once listening has begun."""
 
     async def lease(self, names: Sequence[str], seconds: float) -> None:
@@ -118,7 +156,7 @@ class Backend(Protocol):
     async def take_lapsed(self, seconds: float, limit: int) -> list[str]:
         """Leases that ran out, extended so that no other caller gets them too."""
 
-    async def space(self) -> Space: ...
+    async def usage(self) -> StoreUsage: ...
 
     async def aclose(self) -> None: ...
 

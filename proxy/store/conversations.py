@@ -8,10 +8,20 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from proxy.settings import DAY
-from proxy.store.backend import EVEN_WHEN_FULL, VERSION, Change, Drop, Expect, Mark, Put, Renew
+from proxy.settings import DAY, LiveSettings
+from proxy.store.backend import (
+    VERSION,
+    Backend,
+    Delete,
+    Guard,
+    Put,
+    Renew,
+    SetState,
+    Transaction,
+    Write,
+)
 from proxy.store.records import Items, expiry, pack_value, unpack_value
-from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, fresh_state, new_version, status_of
+from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version, status_of
 from proxy.wire.codec import Json, decode, encode, split_array
 from proxy.wire.errors import not_found
 from proxy.wire.ids import locate, new_locator
@@ -20,7 +30,7 @@ _UNTIL_DELETED = 36500 * DAY
 
 
 class Conversation(NamedTuple):
-    tree: str
+    partition: str
     key: str
     newest: str
     """The key of the last row of items, or nothing."""
@@ -28,12 +38,15 @@ class Conversation(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, turns: Turns) -> None:
+    """Stores, reads and deletes conversations and their items."""
+
+    def __init__(self, backend: Backend, settings: LiveSettings, turns: Turns) -> None:
+        self._backend = backend
+        self._settings = settings
         self._turns = turns
-        self._backend = turns.backend
 
     def _expiry(self) -> int:
-        return expiry(self._turns.settings.conversation_retention or _UNTIL_DELETED)
+        return expiry(self._settings.current.conversation_retention or _UNTIL_DELETED)
 
     async def create(self, tenant: str, metadata: Json, items: bytes | None) -> Json:
         locator = new_locator()
@@ -45,22 +58,22 @@ class Conversations:
             "metadata": metadata,
         }
         key = address.conversation
-        changes = [Expect(key, None), Put(key, address.items if items else "", data=await pack_value(fields))]
+        writes: list[Write] = [Put(key, address.items if items else "", data=await pack_value(fields))]
         if items:
-            changes += [
+            writes += [
                 Put(address.items, DONE, data=await pack_value(Items(Raw(items)))),
                 Renew(address.items, expires),
             ]
-        await self._backend.apply(address.tree, [*changes, Renew(key, expires)])
+        await self._backend.apply(address.partition, Transaction([*writes, Renew(key, expires)], [Guard(key, None)]))
         return fields
 
     async def get(self, tenant: str, conversation_id: str) -> Conversation:
         if locator := locate(conversation_id, "conv"):
             address = Address.of(tenant, locator)
-            tree, key = address.tree, address.conversation
-            (row,) = await self._backend.read([(tree, key)])
+            partition, key = address.partition, address.conversation
+            (row,) = await self._backend.read([(partition, key)])
             if row:
-                return Conversation(tree, key, row.state, unpack_value(row.data, Json))
+                return Conversation(partition, key, row.state, unpack_value(row.data, Json))
         raise not_found("conversation", conversation_id)
 
     async def _retrying(self, conversation: Conversation, attempt: Callable[[Conversation], Awaitable[bool]]) -> None:
@@ -70,7 +83,7 @@ class Conversations:
             await asyncio.sleep(random.uniform(0, pause))
             pause = min(2 * pause + 0.002, 0.1)
             conversation = await self.get(
-                Address.of_row(conversation.tree, conversation.key).tenant, conversation.fields["id"]
+                Address.of_row(conversation.partition, conversation.key).tenant, conversation.fields["id"]
             )
 
     async def set_metadata(self, conversation: Conversation, metadata: Json) -> Json:
@@ -78,8 +91,8 @@ class Conversations:
         data = await pack_value(fields)
 
         async def attempt(head: Conversation) -> bool:
-            changes = [Expect(head.key, head.newest), Put(head.key, head.newest, data=data)]
-            return await self._backend.apply(head.tree, changes)
+            write = Put(head.key, head.newest, data=data)
+            return await self._backend.apply(head.partition, Transaction([write], [Guard(head.key, head.newest)]))
 
         await self._retrying(conversation, attempt)
         return fields
@@ -89,61 +102,63 @@ class Conversations:
         conversation: Conversation,
         address: Address,
         items: Items,
-        write: Callable[[list[Change]], Awaitable[bool]],
+        commit: Callable[[Transaction], Awaitable[bool]],
     ) -> None:
-        """`write` applies the changes, with any of its own, and returns False to be called again."""
+        """Adds a row of items. `commit` applies the transaction, with any of its own, or returns False to try again."""
         key, expires = address.items, self._expiry()
 
         async def attempt(head: Conversation) -> bool:
             data = await pack_value(items if head.newest == conversation.newest else _without_compaction(items))
-            changes = [Expect(head.key, head.newest), Expect(key, None), Put(key, DONE, head.newest, data=data)]
-            return await write(
-                [*changes, Mark(head.key, key), *(Renew(name, expires) for name in (key, head.key, VERSION))]
-            )
+            writes = [Put(key, DONE, head.newest, data=data), SetState(head.key, key)]
+            writes += [Renew(name, expires) for name in (key, head.key, VERSION)]
+            return await commit(Transaction(writes, [Guard(head.key, head.newest), Guard(key, None)]))
 
         await self._retrying(conversation, attempt)
 
     async def add_items(self, conversation: Conversation, address: Address, items: bytes) -> None:
-        async def write(changes: list[Change]) -> bool:
-            applied = await self._backend.apply(address.tree, changes)
-            return applied or await self._backend.read([(address.tree, address.items)]) != [None]
+        async def commit(transaction: Transaction) -> bool:
+            applied = await self._backend.apply(address.partition, transaction)
+            return applied or await self._backend.read([(address.partition, address.items)]) != [None]
 
-        await self.append(conversation, address, Items(Raw(items)), write)
+        await self.append(conversation, address, Items(Raw(items)), commit)
 
     async def add_turn(self, conversation: Conversation, turn: NewTurn) -> None:
-        async def write(changes: list[Change]) -> bool:
-            return await self._turns.add(turn, also=changes) is not None
+        async def commit(transaction: Transaction) -> bool:
+            return await self._turns.add(turn, also=transaction) is not None
 
-        await self.append(conversation, turn.address, items_of(turn), write)
+        await self.append(conversation, turn.address, items_of(turn), commit)
 
     async def delete_item(self, conversation: Conversation, key: str, position: int) -> None:
         """A null takes the item's place, so the ids of its neighbours, which count positions, stay the same."""
         while True:
-            (row,) = await self._backend.read([(conversation.tree, key)])
+            (row,) = await self._backend.read([(conversation.partition, key)])
             if row is None or status_of(row) == DELETED:
                 return
             record = unpack_value(row.data, Items)
             items = [*split_array(record.input), *split_array(record.output)]
             items[position] = Raw(b"null")
             data = await pack_value(Items(Raw(encode(items))))
-            changes = [Expect(key, row.state), EVEN_WHEN_FULL, Put(key, fresh_state(DONE), row.parent, data=data)]
-            if await self._backend.apply(conversation.tree, [*changes, *new_version(self._version_expiry())]):
+            writes = [Put(key, new_state(DONE), row.parent, data=data), *new_version(self._version_expiry())]
+            transaction = Transaction(writes, [Guard(key, row.state)], even_when_full=True)
+            if await self._backend.apply(conversation.partition, transaction):
                 return
 
     def _version_expiry(self) -> int:
-        return max(self._expiry(), expiry(self._turns.settings.retention))
+        return max(self._expiry(), self._turns.expiry())
 
     async def delete(self, conversation: Conversation) -> None:
         """Its responses go on without the items, so these leave tombstones that last as long as a response does."""
-        expires = expiry(self._turns.settings.retention)
+        expires = self._turns.expiry()
 
         async def attempt(head: Conversation) -> bool:
             # The version row was to live as long as the conversation. It is made anew, with the tombstones' expiry.
-            changes: list[Change] = [Expect(head.key, head.newest), Drop(head.key), Drop(VERSION)]
-            for key, row in reversed((await self._backend.walk(head.tree, head.newest, ())).rows):
-                changes += [Drop(key), Put(key, DELETED, row.parent), Renew(key, expires)]
-            applied = await self._backend.apply(head.tree, [*changes, *new_version(expires)])
-            return applied or await self._backend.read([(head.tree, head.key)]) == [None]
+            writes: list[Write] = [Delete(head.key), Delete(VERSION)]
+            for key, row in reversed((await self._backend.walk(head.partition, head.newest, ())).rows):
+                writes += [Delete(key), Put(key, DELETED, row.parent), Renew(key, expires)]
+            writes += new_version(expires)
+            transaction = Transaction(writes, [Guard(head.key, head.newest)], even_when_full=True)
+            applied = await self._backend.apply(head.partition, transaction)
+            return applied or await self._backend.read([(head.partition, head.key)]) == [None]
 
         await self._retrying(conversation, attempt)
 

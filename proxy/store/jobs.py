@@ -1,16 +1,28 @@
 """The rules for background turns: one owner at a time, an event log, and a lease that shows the owner is alive.
 
-An unfinished turn's state names its owner, and every write expects that state. So whoever seizes a turn (to cancel it,
-or because its lease lapsed) shuts the previous owner out at once.
+An unfinished turn's state names its owner, and every write is guarded by that state. So whoever takes a turn over (to
+cancel it, or because its lease lapsed) shuts the previous owner out at once.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
-from proxy.store.backend import EVEN_WHEN_FULL, VERSION, Append, Change, Drop, Expect, Mark, Notify, Put, Renew
+from proxy.settings import LiveSettings
+from proxy.store.backend import (
+    VERSION,
+    Append,
+    Backend,
+    Delete,
+    Guard,
+    Publish,
+    Put,
+    Renew,
+    SetState,
+    Transaction,
+    Write,
+)
 from proxy.store.conversations import Conversation, Conversations, items_of
 from proxy.store.records import expiry, pack, pack_value, unpack, unpack_value
 from proxy.store.turns import (
@@ -20,11 +32,13 @@ from proxy.store.turns import (
     NewTurn,
     StoredTurn,
     Turns,
-    fresh_state,
+    new_state,
     pack_turn,
     status_of,
     token_of,
 )
+from proxy.wire.events import Event
+from proxy.wire.sse import EventChunk
 
 LEASE_SECONDS = 10
 OUTAGE_SECONDS = 60
@@ -32,7 +46,7 @@ OUTAGE_SECONDS = 60
 ENTRIES_PER_READ = 8
 
 
-class Restart(Struct):
+class RestartRecord(Struct):
     """What another replica needs to run the turn again. Only a turn that needs no credentials has one."""
 
     tenant_name: str
@@ -40,125 +54,120 @@ class Restart(Struct):
     """Without `input`, which is in the turn's record."""
 
 
-class Batch(NamedTuple):
-    """SSE frames, from sequence number `start` up to `end`."""
-
-    start: int
-    end: int
-    frames: bytes
-
-
-class Seized(Exception):
+class ClaimLost(Exception):
     """The turn has another owner now, or is over."""
 
 
 @dataclass(slots=True)
 class Claim:
+    """The right to write to an unfinished turn. `state` is the fencing token that each write is guarded by."""
+
     address: Address
     state: str
 
 
 class Jobs:
-    def __init__(self, turns: Turns, conversations: Conversations) -> None:
+    """Stores background turns: their records, event logs, owners and leases."""
+
+    def __init__(self, backend: Backend, settings: LiveSettings, turns: Turns, conversations: Conversations) -> None:
+        self._backend = backend
+        self._settings = settings
         self._turns = turns
         self._conversations = conversations
-        self._backend = turns.backend
 
-    async def create(self, turn: NewTurn, restart: Restart | None, batch: Batch) -> Claim:
-        claim, address = Claim(turn.address, fresh_state("queued")), turn.address
-        changes = await self._appending(address, batch)
+    async def create(self, turn: NewTurn, restart: RestartRecord | None, chunk: EventChunk) -> Claim:
+        """Stores a queued turn with its first events."""
+        claim, address = Claim(turn.address, new_state("queued")), turn.address
+        writes = await self._appending(address, chunk)
         if restart:
-            changes += [
-                Put(address.job, data=await pack_value(restart)),
-                Renew(address.job, self._expiry()),
-            ]
+            writes += [Put(address.job, data=await pack_value(restart)), Renew(address.job, self._turns.expiry())]
         # The lease comes first: a turn with none could stay unfinished for ever.
         await self._backend.lease([claim.address.lease], LEASE_SECONDS)
-        await self._turns.add(turn, claim.state, changes)
+        await self._turns.add(turn, claim.state, Transaction(writes))
         return claim
 
-    def _expiry(self) -> int:
-        return expiry(self._turns.settings.retention)
+    async def _appending(self, address: Address, chunk: EventChunk) -> list[Write]:
+        settings = self._settings.current
+        data = await pack(b"%d\n%b" % (chunk.start, chunk.frames))
+        expires = expiry(min(settings.retention, settings.event_retention))
+        return [Append(address.log, chunk.end, expires, data), Publish(address.log)]
 
-    async def _appending(self, address: Address, batch: Batch) -> list[Change]:
-        data = await pack(b"%d\n%b" % (batch.start, batch.frames))
-        expires = expiry(min(self._turns.settings.retention, self._turns.settings.event_retention))
-        return [Append(address.log, batch.end, expires, data), Notify(address.log)]
-
-    async def log(self, claim: Claim, status: str, batch: Batch) -> None:
+    async def log(self, claim: Claim, chunk: EventChunk, status: str | None) -> None:
+        """Adds events to a turn's log, and sets the turn's status if they change it."""
         address = claim.address
-        state = f"{status} {token_of(claim.state)}"
-        changes = [Mark(address.response, state), *await self._appending(address, batch)]
-        changes.append(Renew(address.response, self._expiry()))
+        state = f"{status} {token_of(claim.state)}" if status else claim.state
+        writes = [SetState(address.response, state), *await self._appending(address, chunk)]
+        writes.append(Renew(address.response, self._turns.expiry()))
         # A write that seemed to fail may have landed, and moved the status on.
         for expected in dict.fromkeys((claim.state, state)):
-            if await self._backend.apply(address.tree, [Expect(address.response, expected), *changes]):
+            if await self._backend.apply(address.partition, Transaction(writes, [Guard(address.response, expected)])):
                 claim.state = state
                 return
-        raise Seized
+        raise ClaimLost
 
     async def owns(self, claim: Claim) -> bool:
-        (row,) = await self._backend.read([(claim.address.tree, claim.address.response)])
+        (row,) = await self._backend.read([(claim.address.partition, claim.address.response)])
         if row and token_of(row.state) == token_of(claim.state):
             claim.state = row.state
             return True
         return False
 
-    async def finish(self, claim: Claim, turn: NewTurn, batch: Batch, conversation: Conversation | None = None) -> None:
-        """The record, the terminal event and the conversation's new items are one write."""
-        address, expires = claim.address, self._expiry()
+    async def finish(
+        self, claim: Claim, turn: NewTurn, chunk: EventChunk, conversation: Conversation | None = None
+    ) -> None:
+        """Ends a turn. Its record, its terminal event and its conversation's new items are one transaction."""
+        address, expires = claim.address, self._turns.expiry()
         packed = await pack_turn(turn, DONE, expires)
-        own = [*packed.rows, Renew(VERSION, expires), *await self._appending(address, batch)]
+        writes = [Delete(address.job), *packed.writes, Renew(VERSION, expires), *await self._appending(address, chunk)]
 
-        async def write(also: Sequence[Change]) -> bool:
-            guards = [Expect(address.response, claim.state), *(c for c in also if isinstance(c, Expect))]
-            rest = [change for change in also if not isinstance(change, Expect)]
-            applied = await self._backend.apply(address.tree, [*guards, Drop(address.job), *rest, *own])
+        async def commit(also: Transaction) -> bool:
+            own = Transaction(writes, [Guard(address.response, claim.state)], even_when_full=True)
+            applied = await self._backend.apply(address.partition, also + own)
             if not applied and not await self.owns(claim):
-                raise Seized
+                raise ClaimLost
             return applied
 
         if conversation:
-            await self._conversations.append(conversation, address, items_of(turn), write)
+            await self._conversations.append(conversation, address, items_of(turn), commit)
         else:
-            while not await write(()):
+            while not await commit(Transaction()):
                 pass  # Still ours, but a write that seemed to fail had moved its status on. `owns` has caught up.
 
-    async def seize(self, address: Address) -> tuple[Claim, StoredTurn] | None:
-        """None if the turn is over."""
+    async def take_over(self, address: Address) -> tuple[Claim, StoredTurn] | None:
+        """Takes an unfinished turn from its owner. Returns None if the turn is over."""
         while (turn := await self._turns.get(address)) and status_of(turn.row) != DONE:
-            claim = Claim(address, fresh_state(status_of(turn.row)))
-            changes = [
-                Expect(address.response, turn.row.state),
-                EVEN_WHEN_FULL,
-                Mark(address.response, claim.state),
-            ]
-            if await self._backend.apply(address.tree, [*changes, Notify(address.seized)]):
+            claim = Claim(address, new_state(status_of(turn.row)))
+            writes = [SetState(address.response, claim.state), Publish(address.claim_topic)]
+            transaction = Transaction(writes, [Guard(address.response, turn.row.state)], even_when_full=True)
+            if await self._backend.apply(address.partition, transaction):
                 return claim, turn
         return None
 
-    async def restart_of(self, address: Address) -> Restart | None:
-        (row,) = await self._backend.read([(address.tree, address.job)])
-        return unpack_value(row.data, Restart) if row else None
+    async def restart_of(self, address: Address) -> RestartRecord | None:
+        (row,) = await self._backend.read([(address.partition, address.job)])
+        return unpack_value(row.data, RestartRecord) if row else None
 
     async def is_running(self, address: Address) -> bool:
-        (row,) = await self._backend.read([(address.tree, address.response)])
+        (row,) = await self._backend.read([(address.partition, address.response)])
         return row is not None and status_of(row) not in (DONE, DELETED)
 
-    async def read_log(self, address: Address, start: int) -> list[Batch]:
-        """Some of the batches that reach past `start`. After a repeated write, neighbours may overlap."""
-        batches = []
-        for end, data in await self._backend.read_log(address.tree, address.log, start, ENTRIES_PER_READ):
+    async def read_log(self, address: Address, start: int) -> list[EventChunk]:
+        """Some of the chunks that reach past `start`. After a repeated write, neighbours may overlap."""
+        chunks = []
+        for end, data in await self._backend.read_log(address.partition, address.log, start, ENTRIES_PER_READ):
             first, _, frames = unpack(data).partition(b"\n")
-            batches.append(Batch(int(first), end, frames))
-        return batches
+            chunks.append(EventChunk(int(first), end, frames))
+        return chunks
 
-    async def whole_log(self, address: Address) -> AsyncIterator[Batch]:
+    async def logged_events(self, address: Address) -> list[Event]:
+        """Every event in a turn's log, each once."""
+        events: list[Event] = []
         start = 0
-        while batches := await self.read_log(address, start):
-            for batch in batches:
-                yield batch
-            start = batches[-1].end
+        while chunks := await self.read_log(address, start):
+            for chunk in chunks:
+                events += chunk.starting_at(start).events()
+                start = chunk.end
+        return events
 
     async def renew(self, claims: Sequence[Claim], most_orphans: int) -> list[Address]:
         """Also takes the leases of that many turns whose owners have not renewed theirs."""

@@ -11,9 +11,15 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from proxy.store.backend import Backend, Expect, Put, Renew
+from proxy.store.backend import (
+    Backend,
+    Guard,
+    Put,
+    Renew,
+    Transaction,
+)
 
-_TREE, _CURRENT = "secrets", "current"
+_PARTITION, _CURRENT = "secrets", "current"
 _NEVER = 32_503_680_000_000  # The year 3000.
 _HEAD = re.compile(r"rg1\.([0-9a-f]{16})\.")
 _NONCE = 12
@@ -62,7 +68,7 @@ class Keyring:
     async def learn(self, blobs: Iterable[str]) -> None:
         """Fetches the secrets that these blobs name, and that this replica has not seen."""
         if names := {head[1] for blob in blobs if (head := _HEAD.match(blob))} - self._ciphers.keys():
-            for row in await self._backend.read([(_TREE, name) for name in names]):
+            for row in await self._backend.read([(_PARTITION, name) for name in names]):
                 if row:
                     self._remember(row.data)
 
@@ -74,14 +80,16 @@ class Keyring:
     async def sync(self) -> None:
         """Agrees with the other replicas on a secret, and writes back any that the store has lost."""
         names = list(self._shared)
-        current, *rows = await self._backend.read([(_TREE, name) for name in (_CURRENT, *names)])
+        current, *rows = await self._backend.read([(_PARTITION, name) for name in (_CURRENT, *names)])
         for name in (name for name, row in zip(names, rows, strict=True) if row is None):
-            await self._backend.apply(_TREE, [Put(name, data=self._shared[name]), Renew(name, _NEVER)])
+            await self._backend.apply(
+                _PARTITION, Transaction([Put(name, data=self._shared[name]), Renew(name, _NEVER)])
+            )
         if current:
             self._shared_current = self._remember(current.data)
         elif not self._own:
             key = self._shared[self._shared_current] if self._shared_current else AESGCM.generate_key(256)
             name = _name(key)
-            changes = [Put(_CURRENT, data=key), Renew(_CURRENT, _NEVER), Put(name, data=key), Renew(name, _NEVER)]
-            await self._backend.apply(_TREE, [Expect(_CURRENT, None), *changes])
+            writes = [Put(_CURRENT, data=key), Renew(_CURRENT, _NEVER), Put(name, data=key), Renew(name, _NEVER)]
+            await self._backend.apply(_PARTITION, Transaction(writes, [Guard(_CURRENT, None)]))
             await self.sync()

@@ -3,23 +3,29 @@
 import math
 import time
 
-from proxy.store.backend import Add, Backend, Renew
+from proxy.store.backend import (
+    Backend,
+    Increment,
+    Renew,
+    Transaction,
+)
 from proxy.wire.caller import tenant_digest
 
 
-def _tree(tenant_name: str) -> str:
+def _partition(tenant_name: str) -> str:
     return tenant_digest("quota", tenant_name)
 
 
 async def spend(backend: Backend, tenant_name: str, tokens: int) -> None:
     minute = int(time.time() // 60)
-    await backend.apply(_tree(tenant_name), [Add(str(minute), tokens), Renew(str(minute), (minute + 3) * 60_000)])
+    writes = [Increment(str(minute), tokens), Renew(str(minute), (minute + 3) * 60_000)]
+    await backend.apply(_partition(tenant_name), Transaction(writes))
 
 
 async def seconds_to_wait(backend: Backend, tenant_name: str, per_minute: int) -> int:
     """Zero while the allowance lasts. The minute before counts for as much of it as lies within the last 60 seconds."""
     minute, passed = divmod(time.time(), 60)
-    rows = await backend.read([(_tree(tenant_name), str(int(minute) - back)) for back in (0, 1)])
+    rows = await backend.read([(_partition(tenant_name), str(int(minute) - back)) for back in (0, 1)])
     this, last = (row.number if row else 0 for row in rows)
     if this + last * (1 - passed / 60) < per_minute:
         return 0

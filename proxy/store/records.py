@@ -3,17 +3,14 @@
 import asyncio
 import math
 from itertools import pairwise
-from typing import TypeVar
 
 import msgspec
-import zstandard
 from msgspec import Raw, Struct
 
+from proxy import zstd
 from proxy.store.backend import now_ms
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError
-
-T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _PLAIN, _ZSTD = bytes([FORMAT_VERSION, 0]), bytes([FORMAT_VERSION, 1])
@@ -39,34 +36,34 @@ class TurnRecord(Items):
     """For each large field of the response, the key of the row that holds it."""
 
 
-class Opening(Struct):
+class CompressedPrefix(Struct):
     """The first `length` bytes of some records are the same, and so are compressed only once, a block at a time."""
 
     length: int = 0
     blocks: list[bytes] = []
 
-    def continued(self, shared: int, length: int) -> "Opening":
+    def continued(self, shared: int, length: int) -> "CompressedPrefix":
         """For records that have the first `shared` bytes in common with these."""
-        return Opening(length, self.blocks[: shared // _BLOCK])
+        return CompressedPrefix(length, self.blocks[: shared // _BLOCK])
 
 
-async def pack(document: bytes, opening: Opening | None = None) -> bytes:
+async def pack(document: bytes, compressed_prefix: CompressedPrefix | None = None) -> bytes:
     if len(document) < _COMPRESS_FROM:
         return _PLAIN + document
-    opening = opening or Opening()
-    known = opening.blocks
-    cuts = [*range(len(known) * _BLOCK, opening.length + 1, _BLOCK), len(document)]
+    compressed_prefix = compressed_prefix or CompressedPrefix()
+    known = compressed_prefix.blocks
+    cuts = [*range(len(known) * _BLOCK, compressed_prefix.length + 1, _BLOCK), len(document)]
     parts = [memoryview(document)[start:end] for start, end in pairwise(cuts)]
     if len(document) - cuts[0] < _THREAD_FROM:
         *blocks, rest = _compressed(parts)
     else:
         *blocks, rest = await asyncio.to_thread(_compressed, parts)
-    opening.blocks = known + blocks
+    compressed_prefix.blocks = known + blocks
     return b"".join([_ZSTD, *known, *blocks, rest])
 
 
 def _compressed(parts: list[memoryview]) -> list[bytes]:
-    return list(map(zstandard.ZstdCompressor(1).compress, parts))
+    return [zstd.compress(part, level=1) for part in parts]
 
 
 async def pack_value(value: object) -> bytes:
@@ -77,11 +74,11 @@ def unpack(data: bytes) -> bytes:
     if data.startswith(_PLAIN):
         return data[2:]
     if data.startswith(_ZSTD):
-        return zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress(memoryview(data)[2:])
+        return zstd.decompress(memoryview(data)[2:])
     raise ApiError(500, "unknown_record_format", "A newer release of the gateway stored this. Upgrade this replica.")
 
 
-def unpack_value(data: bytes, kind: type[T]) -> T:
+def unpack_value[T](data: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(unpack(data), type=kind)
 
 

@@ -13,17 +13,17 @@ from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 
 from proxy.observe import metrics
-from proxy.store.backend import Add, Append, Change, Put, Row, Space, StoreError, Walk
-from proxy.store.redis_batches import DEADLINE, FAILURES, Batches
+from proxy.store.backend import Ancestry, Append, Increment, Put, Row, StoreError, StoreUsage, Transaction
 from proxy.store.redis_client import connect, follow_primary
+from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, AutoPipeline
 from proxy.wire.codec import encode
 
-_PATIENCE = 2.0
+_RETRY_SECONDS = 2.0
 """How long a write is sent again during a restart or a failover. All are idempotent but the count for a quota."""
 _FIELDS = ("s", "d", "p", "u", "n")
-_WITH_DATA = (Put, Add, Append)
+_WITH_DATA = (Put, Increment, Append)
 _LEASES = "rg:{leases}"
-_NOTICES = "rg:notices"
+_PUBSUB_CHANNEL = "rg:notices"
 
 
 class _Script:
@@ -38,7 +38,7 @@ _APPLY, _WALK, _LEASE = _Script("apply"), _Script("walk"), _Script("lease")
 class RedisBackend:
     def __init__(self, url: str) -> None:
         self.client: Redis | RedisCluster = connect(url)
-        self._batches = Batches(self.client)
+        self._pipeline = AutoPipeline(self.client)
         self._follower: asyncio.Task[None] | None = None
 
     async def _call(self, operation: str, answer: Awaitable[Any]) -> Any:
@@ -53,45 +53,46 @@ class RedisBackend:
         finally:
             metrics.store_latency(operation).observe(time.perf_counter() - started)
 
-    async def _evaluate(self, script: _Script, key: str, *arguments: str | bytes | int, patience: float = 0) -> Any:
+    async def _evaluate(self, script: _Script, key: str, *arguments: str | bytes | int, retry_for: float = 0) -> Any:
         # With two keys that do not exist, a Cluster that is moving the slot says "try again". With one, it would run
         # the script on a node that has only some of the tree.
         operands = (b"2", key, key + "-", *arguments)
         try:
-            return await self._batches.send(("EVALSHA", script.digest, *operands), patience)
+            return await self._pipeline.send(("EVALSHA", script.digest, *operands), retry_for)
         except exceptions.NoScriptError:
-            return await self._batches.send(("EVAL", script.source, *operands), patience)
+            return await self._pipeline.send(("EVAL", script.source, *operands), retry_for)
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        answers = [self._batches.send(("HMGET", _prefix(tree) + key, *_FIELDS)) for tree, key in keys]
+        answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
         return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
-    async def walk(self, tree: str, start: str, stops: Sequence[str]) -> Walk:
-        found = await self._call("walk", self._evaluate(_WALK, _prefix(tree), start, " ".join(stops)))
+    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
+        found = await self._call("walk", self._evaluate(_WALK, _prefix(partition), start, " ".join(stops)))
         rows = [(found[index].decode(), _row(*found[index + 1 : index + 5])) for index in range(2, len(found), 5)]
-        return Walk(found[0].decode(), rows, found[1].decode())
+        return Ancestry(found[0].decode(), rows, found[1].decode())
 
-    async def apply(self, tree: str, changes: Sequence[Change]) -> bool:
-        plan: list[Any] = list(changes)
+    async def apply(self, partition: str, transaction: Transaction) -> bool:
+        writes: list[Any] = list(transaction.writes)
         blobs = []
-        for index, change in enumerate(changes):
-            if isinstance(change, _WITH_DATA):
-                blobs.append(change.data)
-                plan[index] = replace(change, data=len(blobs) + 1)
-        applied = self._evaluate(_APPLY, _prefix(tree), encode(plan), *blobs, patience=_PATIENCE)
+        for index, write in enumerate(writes):
+            if isinstance(write, _WITH_DATA):  # Binary data cannot go into JSON, so it goes as an argument of its own.
+                blobs.append(write.data)
+                writes[index] = replace(write, data=len(blobs) + 1)
+        script_input = encode([transaction.guards, writes, transaction.even_when_full])
+        applied = self._evaluate(_APPLY, _prefix(partition), script_input, *blobs, retry_for=_RETRY_SECONDS)
         return bool(await self._call("apply", applied))
 
-    async def read_log(self, tree: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        command = ("XRANGE", _prefix(tree) + key, f"{after + 1}-0", "+", "COUNT", limit)
-        entries = await self._call("read_log", self._batches.send(command))
+    async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
+        command = ("XRANGE", _prefix(partition) + key, f"{after + 1}-0", "+", "COUNT", limit)
+        entries = await self._call("read_log", self._pipeline.send(command))
         return [(int(entry_id[:-2]), fields[b"d"]) for entry_id, fields in entries]
 
-    async def notices(self) -> AsyncIterator[str | None]:
+    async def subscribe(self) -> AsyncIterator[str | None]:
         try:
             if isinstance(self.client, RedisCluster):
                 await self.client.initialize()
             async with self.client.pubsub() as subscription:
-                await subscription.subscribe(_NOTICES)
+                await subscription.subscribe(_PUBSUB_CHANNEL)
                 while True:
                     if message := await subscription.get_message(timeout=1):
                         yield message["data"].decode() if message["type"] == "message" else None
@@ -109,36 +110,36 @@ class RedisBackend:
         return await self._lease(seconds, limit, ())
 
     async def end_lease(self, name: str) -> None:
-        await self._call("lease", self._batches.send(("ZREM", _LEASES, name)))
+        await self._call("lease", self._pipeline.send(("ZREM", _LEASES, name)))
 
     async def info(self, *sections: str) -> list[dict[str, Any]]:
         """INFO from each primary."""
 
         async def ask() -> list[Any]:
             if not isinstance(client := self.client, RedisCluster):
-                return [await self._batches.send(("INFO", *sections))]
-            async with asyncio.timeout(DEADLINE):
+                return [await self._pipeline.send(("INFO", *sections))]
+            async with asyncio.timeout(COMMAND_TIMEOUT):
                 await client.initialize()
                 return [await client.execute_command("INFO", *sections, target_nodes=n) for n in client.get_primaries()]
 
         reports: list[dict[str, Any]] = await self._call("info", ask())
         return reports
 
-    async def space(self) -> Space:
+    async def usage(self) -> StoreUsage:
         """Of the fullest server: writes fail as soon as one is full."""
-        spaces = [Space(report["used_memory"], report.get("maxmemory", 0)) for report in await self.info("memory")]
-        return max(spaces, key=lambda space: space.used / (space.capacity or 2**63))
+        spaces = [StoreUsage(report["used_memory"], report.get("maxmemory", 0)) for report in await self.info("memory")]
+        return max(spaces, key=lambda usage: usage.used / (usage.capacity or 2**63))
 
     async def aclose(self) -> None:
-        self._batches.close()
+        self._pipeline.close()
         if self._follower:
             self._follower.cancel()
         with suppress(*FAILURES):
             await self.client.aclose()
 
 
-def _prefix(tree: str) -> str:
-    return f"rg:{{{tree}}}:"
+def _prefix(partition: str) -> str:
+    return f"rg:{{{partition}}}:"
 
 
 def _row(

@@ -11,7 +11,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from proxy.settings import SettingsError
-from proxy.store.redis_batches import FAILURES
+from proxy.store.redis_pipeline import FAILURES
 
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 _CONNECT_SECONDS = 1.5

@@ -10,16 +10,14 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
-from typing import TypeVar
 
 from proxy.observe import metrics
 from proxy.store import backend
-from proxy.store.backend import ANY, VERSION, Change, Row, Space, StoreError, Walk, now_ms
+from proxy.store.backend import ANY, VERSION, Ancestry, Guard, Row, StoreError, StoreUsage, Transaction, Write, now_ms
 from proxy.store.sqlite_thread import ConnectionThread
 
-T = TypeVar("T")
-
 SCHEMA_VERSION = 1
+# The column `tree` holds the partition.
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS rows (
@@ -93,7 +91,7 @@ class SqliteBackend:
         self._reader = ConnectionThread(lambda: open_database(self.path), "BEGIN")
         self._sweeper: asyncio.Task[None] | None = None
 
-    async def _call(self, operation: str, thread: ConnectionThread, work: Callable[[Connection], T]) -> T:
+    async def _call[T](self, operation: str, thread: ConnectionThread, work: Callable[[Connection], T]) -> T:
         self._sweeper = self._sweeper or asyncio.create_task(self._keep_sweeping())
         started = time.perf_counter()
         try:
@@ -105,24 +103,24 @@ class SqliteBackend:
             metrics.store_latency(operation).observe(time.perf_counter() - started)
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        return await self._call("read", self._reader, lambda db: [_read(db, tree, key) for tree, key in keys])
+        return await self._call("read", self._reader, lambda db: [_read(db, partition, key) for partition, key in keys])
 
-    async def walk(self, tree: str, start: str, stops: Sequence[str]) -> Walk:
-        def work(db: Connection) -> Walk:
-            version, key = _read(db, tree, VERSION) or Row(), start
+    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
+        def work(db: Connection) -> Ancestry:
+            version, key = _read(db, partition, VERSION) or Row(), start
             rows: list[tuple[str, Row]] = []
-            while key and (row := _read(db, tree, key)):
+            while key and (row := _read(db, partition, key)):
                 if key in stops:
-                    return Walk(version.state, rows, key)
+                    return Ancestry(version.state, rows, key)
                 rows.append((key, row))
                 key = row.parent
-            return Walk(version.state, rows, "")
+            return Ancestry(version.state, rows, "")
 
         return await self._call("walk", self._reader, work)
 
-    async def apply(self, tree: str, changes: Sequence[Change]) -> bool:
-        applied = await self._call("apply", self._writer, lambda db: all(_change(db, tree, c) for c in changes))
-        if applied and any(isinstance(change, backend.Put) and change.key == VERSION for change in changes):
+    async def apply(self, partition: str, transaction: Transaction) -> bool:
+        applied = await self._call("apply", self._writer, lambda db: _apply(db, partition, transaction))
+        if applied and any(isinstance(write, backend.Put) and write.key == VERSION for write in transaction.writes):
             await self._flush_log()
         return applied
 
@@ -135,12 +133,12 @@ class SqliteBackend:
 
         await asyncio.to_thread(checkpoint)
 
-    async def read_log(self, tree: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
+    async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         query = f"SELECT reach, data FROM logs {_AT} AND reach > ? AND expires > ? ORDER BY reach LIMIT ?"
-        values = (tree, key, after, now_ms(), limit)
+        values = (partition, key, after, now_ms(), limit)
         return await self._call("read_log", self._reader, lambda db: db.execute(query, values).fetchall())
 
-    async def notices(self) -> AsyncIterator[str | None]:
+    async def subscribe(self) -> AsyncIterator[str | None]:
         def newer(than: int, db: Connection) -> list[tuple[int, str]]:
             return db.execute("SELECT id, topic FROM notices WHERE id > ? ORDER BY id", (than,)).fetchall()
 
@@ -172,10 +170,10 @@ class SqliteBackend:
             "lease", self._writer, lambda db: db.execute("DELETE FROM leases WHERE name = ?", (name,)).close()
         )
 
-    async def space(self) -> Space:
-        def work(db: Connection) -> Space:
+    async def usage(self) -> StoreUsage:
+        def work(db: Connection) -> StoreUsage:
             size = self.path.stat().st_size
-            return Space(size, size + shutil.disk_usage(self.path.parent).free)
+            return StoreUsage(size, size + shutil.disk_usage(self.path.parent).free)
 
         return await self._call("info", self._reader, work)
 
@@ -197,17 +195,27 @@ class SqliteBackend:
         await self._writer.aclose()
 
 
-def _read(db: Connection, tree: str, key: str) -> Row | None:
-    found = db.execute(_ROW, (tree, key, now_ms())).fetchone()
+def _read(db: Connection, partition: str, key: str) -> Row | None:
+    found = db.execute(_ROW, (partition, key, now_ms())).fetchone()
     return Row(*found) if found else None
 
 
-def _change(db: Connection, tree: str, change: Change) -> bool:
-    at = (tree, change.key)
-    match change:
-        case backend.Expect(state=state):
-            found = db.execute(f"SELECT state FROM rows {_AT} AND expires > ?", (*at, now_ms())).fetchone()
-            return state in (found[0], ANY) if found else state is None
+def _apply(db: Connection, partition: str, transaction: Transaction) -> bool:
+    if not all(_holds(db, partition, guard) for guard in transaction.guards):
+        return False
+    for write in transaction.writes:
+        _write(db, partition, write)
+    return True
+
+
+def _holds(db: Connection, partition: str, guard: Guard) -> bool:
+    found = db.execute(f"SELECT state FROM rows {_AT} AND expires > ?", (partition, guard.key, now_ms())).fetchone()
+    return guard.state in (found[0], ANY) if found else guard.state is None
+
+
+def _write(db: Connection, partition: str, write: Write) -> None:
+    at = (partition, write.key)
+    match write:
         case backend.Put(_, state, parent, uses, data):
             db.execute(_DROP_EXPIRED, (*at, now_ms()))
             db.execute(
@@ -216,13 +224,13 @@ def _change(db: Connection, tree: str, change: Change) -> bool:
                 (*at, state, parent, uses, data),
             )
         case backend.Renew(key, expires):
-            _renew(db, tree, key, expires)
-        case backend.Mark(state=state):
+            _renew(db, partition, key, expires)
+        case backend.SetState(state=state):
             db.execute(f"UPDATE rows SET state = ? {_AT}", (state, *at))
-        case backend.Drop():
+        case backend.Delete():
             db.execute(f"DELETE FROM rows {_AT}", at)
             db.execute(f"DELETE FROM logs {_AT}", at)
-        case backend.Add(_, amount, data):
+        case backend.Increment(_, amount, data):
             db.execute(_DROP_EXPIRED, (*at, now_ms()))
             db.execute(
                 "INSERT INTO rows (tree, key, number, data) VALUES (?1, ?2, ?3, ?4) "
@@ -236,18 +244,17 @@ def _change(db: Connection, tree: str, change: Change) -> bool:
                 # A log expires as one. Its first entry tells whether the others need renewing.
                 if db.execute(f"SELECT expires FROM logs {_AT} ORDER BY reach LIMIT 1", at).fetchone() != (expires,):
                     db.execute(f"UPDATE logs SET expires = ? {_AT}", (expires, *at))
-        case backend.Notify(topic):
+        case backend.Publish(topic):
             db.execute("INSERT INTO notices (topic, expires) VALUES (?, ?)", (topic, now_ms() + 10_000))
-    return True
 
 
-def _renew(db: Connection, tree: str, key: str, expires: int) -> None:
+def _renew(db: Connection, partition: str, key: str, expires: int) -> None:
     select = f"SELECT parent, uses FROM rows {_AT} AND expires < ? AND (expires = 0 OR expires > ?)"
-    while key and (found := db.execute(select, (tree, key, expires, now_ms())).fetchone()):
-        db.execute(f"UPDATE rows SET expires = ? {_AT}", (expires, tree, key))
+    while key and (found := db.execute(select, (partition, key, expires, now_ms())).fetchone()):
+        db.execute(f"UPDATE rows SET expires = ? {_AT}", (expires, partition, key))
         key, uses = found
         for used in uses.split():
-            _renew(db, tree, used, expires)
+            _renew(db, partition, used, expires)
 
 
 def _sweep(db: Connection) -> bool:

@@ -1,27 +1,26 @@
 """The store's parts over one backend, and a watch on its health."""
 
+__lazy_modules__ = ["proxy.store.redis_backend"]  # A tenth of a second that SQLite's users need not wait.
+
 import asyncio
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from proxy.observe import metrics
 from proxy.observe.logs import log
-from proxy.settings import Settings
+from proxy.settings import LiveSettings
 from proxy.store.backend import Backend, StoreError
 from proxy.store.conversations import Conversations
 from proxy.store.jobs import Jobs
 from proxy.store.keyring import Keyring
-from proxy.store.notices import Notices
+from proxy.store.pubsub import PubSub
+from proxy.store.redis_backend import RedisBackend
 from proxy.store.sqlite_backend import SqliteBackend, database_path
 from proxy.store.turns import Turns
 
 
 def open_backend(url: str) -> Backend:
-    if url.startswith("sqlite:"):
-        return SqliteBackend(url)
-    from proxy.store.redis_backend import RedisBackend  # A tenth of a second that SQLite's users need not wait.
-
-    return RedisBackend(url)
+    return SqliteBackend(url) if url.startswith("sqlite:") else RedisBackend(url)
 
 
 def describe(url: str) -> str:
@@ -32,20 +31,19 @@ def describe(url: str) -> str:
 
 
 class Store:
-    def __init__(self, settings: Settings) -> None:
-        self.backend = open_backend(settings.store)
-        self.turns = Turns(self.backend, settings)
-        self.conversations = Conversations(self.turns)
-        self.jobs = Jobs(self.turns, self.conversations)
-        self.notices = Notices(self.backend)
-        self.keyring = Keyring(self.backend)
-        self.configure(settings)
-        self.checked = asyncio.Event()
-        self._was_up = True
+    """Everything that the gateway keeps, over one backend."""
 
-    def configure(self, settings: Settings) -> None:
-        self.turns.settings = settings
-        self.keyring.use_secrets(settings.secret)
+    def __init__(self, settings: LiveSettings) -> None:
+        self.backend = backend = open_backend(settings.current.store)
+        self.turns = Turns(backend, settings)
+        self.conversations = Conversations(backend, settings, self.turns)
+        self.jobs = Jobs(backend, settings, self.turns, self.conversations)
+        self.pubsub = PubSub(backend)
+        self.keyring = Keyring(backend)
+        self.checked = asyncio.Event()
+        """Set once the first health check has ended, whatever it found."""
+        self._was_up = True
+        settings.subscribe(lambda current: self.keyring.use_secrets(current.secret))
 
     async def answers(self) -> bool:
         try:
@@ -65,10 +63,10 @@ class Store:
     async def measure(self) -> None:
         if await self.answers():
             with suppress(StoreError):  # Some hosted servers refuse INFO.
-                used, capacity = await self.backend.space()
+                used, capacity = await self.backend.usage()
                 metrics.store_used.set(used)
                 metrics.store_capacity.set(capacity)
 
     async def aclose(self) -> None:
-        self.notices.close()
+        self.pubsub.close()
         await self.backend.aclose()

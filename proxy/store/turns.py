@@ -7,9 +7,33 @@ from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
-from proxy.settings import DAY, Settings
-from proxy.store.backend import ANY, VERSION, Add, Backend, Change, Drop, Expect, Notify, Put, Renew, Row, Walk
-from proxy.store.records import NO_ITEMS, Items, Opening, TurnRecord, expiry, pack, pack_value, unpack, unpack_value
+from proxy.settings import DAY, LiveSettings
+from proxy.store.backend import (
+    ANY,
+    VERSION,
+    Ancestry,
+    Backend,
+    Delete,
+    Guard,
+    Increment,
+    Publish,
+    Put,
+    Renew,
+    Row,
+    Transaction,
+    Write,
+)
+from proxy.store.records import (
+    NO_ITEMS,
+    CompressedPrefix,
+    Items,
+    TurnRecord,
+    expiry,
+    pack,
+    pack_value,
+    unpack,
+    unpack_value,
+)
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError, invalid, quoted
 from proxy.wire.ids import Locator
@@ -21,9 +45,12 @@ _LOST = "lost"
 
 
 class Address(Struct, frozen=True):
-    """Where a turn's rows are. The tree's name starts with the tenant, so another tenant's id leads nowhere."""
+    """Where the rows of a turn or a conversation are: their partition, and the key of each.
 
-    tree: str
+    A partition holds one tree of one tenant, and its name has both. So another tenant's id leads nowhere.
+    """
+
+    partition: str
     turn: str
 
     @classmethod
@@ -31,8 +58,8 @@ class Address(Struct, frozen=True):
         return cls(f"{tenant}.{locator.tree}", locator.turn)
 
     @classmethod
-    def of_row(cls, tree: str, key: str) -> "Address":
-        return cls(tree, key[1:])
+    def of_row(cls, partition: str, key: str) -> "Address":
+        return cls(partition, key[1:])
 
     @classmethod
     def of_lease(cls, name: str) -> "Address":
@@ -40,7 +67,7 @@ class Address(Struct, frozen=True):
 
     @property
     def lease(self) -> str:
-        return f"{self.tree}/{self.turn}"
+        return f"{self.partition}/{self.turn}"
 
     @property
     def conversation(self) -> str:
@@ -48,11 +75,11 @@ class Address(Struct, frozen=True):
 
     @property
     def tenant(self) -> str:
-        return self.tree.partition(".")[0]
+        return self.partition.partition(".")[0]
 
     @property
     def locator(self) -> Locator:
-        return Locator(self.tree.partition(".")[2], self.turn)
+        return Locator(self.partition.partition(".")[2], self.turn)
 
     @property
     def response(self) -> str:
@@ -77,7 +104,7 @@ class Address(Struct, frozen=True):
         return f"j{self.turn}"
 
     @property
-    def seized(self) -> str:
+    def claim_topic(self) -> str:
         """The topic that tells a background turn's replica that the turn is no longer its own."""
         return f"s{self.turn}"
 
@@ -87,7 +114,7 @@ def status_of(row: Row) -> str:
     return row.state.partition(" ")[0]
 
 
-def newest_status(walk: Walk) -> str | None:
+def newest_status(walk: Ancestry) -> str | None:
     """Of the row that the walk started from. None if that was a stop, or is not there."""
     return status_of(walk.rows[0][1]) if walk.rows else None
 
@@ -96,13 +123,13 @@ def token_of(state: str) -> str:
     return state.partition(" ")[2]
 
 
-def fresh_state(status: str) -> str:
+def new_state(status: str) -> str:
     return f"{status} {urandom(8).hex()}"
 
 
-def new_version(expires: int) -> list[Change]:
+def new_version(expires: int) -> list[Write]:
     """Voids what every replica has cached of the tree."""
-    return [Put(VERSION, fresh_state("changed")), Renew(VERSION, expires)]
+    return [Put(VERSION, new_state("changed")), Renew(VERSION, expires)]
 
 
 def previous_not_found(response_id: str) -> ApiError:
@@ -117,12 +144,12 @@ class NewTurn(Struct):
     parent: str = ""
     parent_uses: str = ""
     tokens: int = 0
-    opening: Opening | None = None
+    compressed_prefix: CompressedPrefix | None = None
     """A record starts with its input."""
 
 
 class PackedTurn(Struct):
-    rows: list[Change]
+    writes: list[Write]
     """Writes the turn's own rows, and renews those that they use."""
     uses: str
     size: int
@@ -146,35 +173,51 @@ async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
             texts[key], response[name] = value, None
     record = TurnRecord(Raw(turn.input), output if isinstance(output, Raw) else NO_ITEMS, turn.tokens, response, shared)
     address, document = turn.address, encode(record)
-    copy: list[Change] = []
+    copy: list[Write] = []
     if record.output is not NO_ITEMS and not turn.parent and len(turn.input) > max(_COPY_FROM, len(record.output)):
-        copy = [Add(address.output, 1, await pack_value(Items(output=record.output))), Renew(address.output, expires)]
+        copy = [
+            Increment(address.output, 1, await pack_value(Items(output=record.output))),
+            Renew(address.output, expires),
+        ]
     uses = " ".join([*texts, address.output] if copy else texts)
-    row = Put(address.response, state, turn.parent, uses, await pack(document, turn.opening))
+    row = Put(address.response, state, turn.parent, uses, await pack(document, turn.compressed_prefix))
     return PackedTurn([row, *copy, Renew(address.response, expires)], uses, len(document), texts)
 
 
 class Turns:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
-        self.backend = backend
-        self.settings = settings
+    """Stores, reads and deletes turns."""
 
-    async def add(self, turn: NewTurn, state: str = DONE, also: Sequence[Change] = ()) -> PackedTurn | None:
-        """None only if an `Expect` in `also` failed. A turn that is there already, or was deleted, stays as it is."""
-        tree, key, expires = turn.address.tree, turn.address.response, expiry(self.settings.retention)
+    def __init__(self, backend: Backend, settings: LiveSettings) -> None:
+        self._backend = backend
+        self._settings = settings
+
+    def expiry(self) -> int:
+        """When a turn that is stored now will expire."""
+        return expiry(self._settings.current.retention)
+
+    async def add(self, turn: NewTurn, state: str = DONE, also: Transaction | None = None) -> PackedTurn | None:
+        """Stores a turn, in one transaction with `also`. Returns None only if a guard of `also` failed.
+
+        A turn that is there already, or was deleted, stays as it is.
+        """
+        partition, key, expires = turn.address.partition, turn.address.response, self.expiry()
         packed = await pack_turn(turn, state, expires)
         # What the parent uses is in the store already, and need not be sent again.
         present = [name for name in packed.shared if name in turn.parent_uses.split()]
         while True:
-            changes: list[Change] = [Expect(key, None), *(Expect(name, ANY) for name in present)]
-            changes += [Expect(turn.parent, ANY)] if turn.parent else []
-            changes += also
-            for name, text in packed.shared.items():
-                changes.append(Add(name, 1, b"" if name in present else await pack(bytes(text))))
-            changes += [*packed.rows, Renew(VERSION, expires)] if turn.parent else packed.rows
-            if await self.backend.apply(tree, changes):
+            guards = [Guard(key, None), *(Guard(name, ANY) for name in present)]
+            writes: list[Write] = [
+                Increment(name, 1, b"" if name in present else await pack(bytes(text)))
+                for name, text in packed.shared.items()
+            ]
+            writes += packed.writes
+            if turn.parent:
+                guards.append(Guard(turn.parent, ANY))
+                writes.append(Renew(VERSION, expires))
+            own = Transaction(writes, guards)
+            if await self._backend.apply(partition, also + own if also else own):
                 return packed
-            row, parent = await self.backend.read([(tree, key), (tree, turn.parent or key)])
+            row, parent = await self._backend.read([(partition, key), (partition, turn.parent or key)])
             if row:
                 return packed
             if turn.parent and not parent:
@@ -183,11 +226,22 @@ class Turns:
                 return None
             present = []
 
-    async def get(self, address: Address) -> StoredTurn | None:
-        (row,) = await self.backend.read([(address.tree, address.response)])
-        return await self.open(address.tree, row) if row else None
+    async def ancestry(self, partition: str, start: str, stops: Sequence[str], version: str) -> Ancestry | None:
+        """The rows from `start` back to the root, or to one of the `stops` that the caller has cached.
 
-    async def open(self, tree: str, row: Row) -> StoredTurn | None:
+        The stops count only while the partition is at `version`. Returns None if the start was deleted or an ancestor
+        is lost.
+        """
+        found = await self._backend.walk(partition, start, stops)
+        if found.stop and found.version != version:
+            found = await self._backend.walk(partition, start, ())
+        return found if found.is_whole and newest_status(found) != DELETED else None
+
+    async def get(self, address: Address) -> StoredTurn | None:
+        (row,) = await self._backend.read([(address.partition, address.response)])
+        return await self.open(address.partition, row) if row else None
+
+    async def open(self, partition: str, row: Row) -> StoredTurn | None:
         if status_of(row) == DELETED:
             return None
         record = unpack_value(row.data, TurnRecord)
@@ -195,7 +249,7 @@ class Turns:
         if status_of(row) != DONE:
             response["status"] = status_of(row)
         if record.shared:
-            texts = await self.backend.read([(tree, key) for key in record.shared.values()])
+            texts = await self._backend.read([(partition, key) for key in record.shared.values()])
             for name, text in zip(record.shared, texts, strict=True):
                 if text is None:
                     return None
@@ -204,19 +258,21 @@ class Turns:
 
     async def delete(self, address: Address) -> bool:
         """Leaves a tombstone, which keeps the parent for the turn's descendants and which no late write replaces."""
-        tree, key = address.tree, address.response
-        expires, tombstone = expiry(self.settings.retention), fresh_state(DELETED)
+        partition, key = address.partition, address.response
+        expires, tombstone = self.expiry(), new_state(DELETED)
         while True:
-            (row,) = await self.backend.read([(tree, key)])
+            (row,) = await self._backend.read([(partition, key)])
             if row and status_of(row) == DELETED:
                 return row.state == tombstone and row.parent != _LOST  # True only for our own write, sent twice.
-            changes: list[Change] = [Expect(key, row.state if row else None), Drop(address.log), Drop(address.job)]
+            writes: list[Write] = [Delete(address.log), Delete(address.job)]
             if row:
-                changes += [Put(key, tombstone, row.parent), *(Add(name, -1) for name in row.uses.split())]
-                changes += [Notify(address.seized), Notify(address.log)]
+                writes += [Put(key, tombstone, row.parent), *(Increment(name, -1) for name in row.uses.split())]
+                writes += [Publish(address.claim_topic), Publish(address.log)]
             else:
                 # It may still be streaming. Its parent is unknown, so a walk must not take this for a root.
-                expires = expiry(min(self.settings.retention, DAY))
-                changes += [Put(key, tombstone, _LOST), Renew(key, expires)]
-            if await self.backend.apply(tree, [*changes, *new_version(expires)]):
+                expires = expiry(min(self._settings.current.retention, DAY))
+                writes += [Put(key, tombstone, _LOST), Renew(key, expires)]
+            writes += new_version(expires)
+            guard = Guard(key, row.state if row else None)
+            if await self._backend.apply(partition, Transaction(writes, [guard], even_when_full=True)):
                 return row is not None

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from proxy.wire.codec import Json
-from proxy.wire.items import Item
 
-Piece = str | Json
+Content = str | Json
 """Text, or an image or audio part in its Chat Completions form."""
 
 _MEDIA_WEIGHT = 4000
@@ -20,16 +19,16 @@ class ToolKey(NamedTuple):
     name: str
 
 
-class Said(Struct):
+class Message(Struct):
     role: Literal["system", "user", "assistant"]
-    pieces: list[Piece]
+    pieces: list[Content]
 
 
-class Thought(Struct):
+class Reasoning(Struct):
     text: str
 
 
-class Call(Struct):
+class ToolCall(Struct):
     call_id: str
     tool: ToolKey
     arguments: str
@@ -37,25 +36,26 @@ class Call(Struct):
     """Left out, not refused, when nothing answers it."""
 
 
-class Result(Struct):
+class ToolResult(Struct):
     call_id: str
-    pieces: list[Piece]
+    pieces: list[Content]
     stored: bool = False
     """It was accepted once, so if its call is missing, a deletion took it."""
 
 
-class Gap(Struct):
+class Deletion(Struct):
     """Where a turn or an item was deleted."""
 
 
-class Note(Struct, eq=False):
+class ControlItem(Struct, eq=False):
     """An item that sets up the turn (tools, effort, approvals) and adds no message."""
 
-    item: Item
+    item: object
+    """The parsed item. Whoever acts on such items finds its own by their class."""
     stored: bool = False
 
 
-class Trigger(Struct):
+class CompactionTrigger(Struct):
     """Asks for the history to be compacted."""
 
 
@@ -64,30 +64,30 @@ class Summary(Struct):
 
     text: str
     rules: list[str]
-    request: list[Piece]
+    request: list[Content]
 
 
-Entry = Said | Thought | Call | Result | Gap | Note | Trigger | Summary
+Entry = Message | Reasoning | ToolCall | ToolResult | Deletion | ControlItem | CompactionTrigger | Summary
 
 
 def from_assistant(entry: Entry) -> bool:
-    return isinstance(entry, Thought | Call) or (isinstance(entry, Said) and entry.role == "assistant")
+    return isinstance(entry, Reasoning | ToolCall) or (isinstance(entry, Message) and entry.role == "assistant")
 
 
-def said_by(role: str, entry: Entry) -> bool:
-    return isinstance(entry, Said) and entry.role == role
+def is_message_from(role: str, entry: Entry) -> bool:
+    return isinstance(entry, Message) and entry.role == role
 
 
 def weight(entry: Entry) -> int:
     """Roughly how many characters of the prompt an entry takes."""
     match entry:
-        case Said(pieces=pieces) | Result(pieces=pieces):
+        case Message(pieces=pieces) | ToolResult(pieces=pieces):
             return 16 + sum(len(piece) if isinstance(piece, str) else _MEDIA_WEIGHT for piece in pieces)
-        case Thought(text) | Call(arguments=text):
+        case Reasoning(text) | ToolCall(arguments=text):
             return 16 + len(text)
     return 0
 
 
-def joined(pieces: Iterable[Piece | None]) -> str:
+def joined(pieces: Iterable[Content | None]) -> str:
     """The texts among `pieces`, with a blank line between them."""
     return "\n\n".join([piece for piece in pieces if piece and isinstance(piece, str)])

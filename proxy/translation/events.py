@@ -1,70 +1,45 @@
-"""Numbers events and frames them as SSE. Nothing else does either."""
+"""Numbers a response's events, and holds them until they are sent."""
 
-from msgspec import Raw
+from collections.abc import Callable
 
-from proxy.wire.codec import Json, encode
+from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError
-
-DONE = b"data: [DONE]\n\n"
-_TERMINAL = tuple(b"event: response.%b\n" % status for status in (b"completed", b"incomplete", b"failed"))
+from proxy.wire.events import ErrorEvent, Event, ResponseEvent
 
 
-class Events:
-    __slots__ = ("frames", "sequence", "wanted")
+class EventBuffer:
+    """The events of one response that have not been sent yet. Every sequence number is given out here.
 
-    def __init__(self, *, wanted: bool, sequence: int = 0) -> None:
-        self.wanted = wanted
-        self.sequence = sequence
-        self.frames: list[bytes] = []
+    A buffer that is not `enabled` makes no events, for a response that nobody streams.
+    """
 
-    def emit(self, kind: str, fields: Json) -> None:
-        if self.wanted:
-            self.frames.append(_frame(kind, self.sequence, fields))
-            self.sequence += 1
+    __slots__ = ("enabled", "next_sequence", "pending")
 
-    def emit_delta(self, template: bytes, text: str) -> None:
-        self.frames.append(template % (self.sequence, encode(text)))
-        self.sequence += 1
+    def __init__(self, *, enabled: bool = True, next_sequence: int = 0) -> None:
+        self.enabled = enabled
+        self.next_sequence = next_sequence
+        self.pending: list[Event] = []
 
-    def status(self, response: Json) -> None:
-        """The lifecycle event for the response's status. The protocol has none for `cancelled`."""
+    def emit(self, event_class: Callable[..., Event], kind: str, *fields: object) -> None:
+        """Adds an event of type `kind`. `fields` are those that follow the sequence number in its class."""
+        if self.enabled:
+            self.pending.append(event_class(kind, self.next_sequence, *fields))
+            self.next_sequence += 1
+
+    def emit_created(self, response: Json) -> None:
+        self.emit(ResponseEvent, "response.created", response)
+
+    def emit_status(self, response: Json) -> None:
+        """Adds the event for the response's status. The protocol has none for `cancelled`."""
         status = response["status"]
-        self.emit(f"response.{'incomplete' if status == 'cancelled' else status}", {"response": response})
+        self.emit(ResponseEvent, f"response.{'incomplete' if status == 'cancelled' else status}", response)
 
-    def end(self, response: Json, error: ApiError | None) -> None:
-        """The terminal event. The SDK raises only for an `error` event, so a failure has one of those first."""
+    def emit_end(self, response: Json, error: ApiError | None) -> None:
+        """Adds the terminal event. The SDK raises only for an `error` event, so a failure has one of those first."""
         if error and response["status"] == "failed":
-            # The specification nests an error's fields and the SDK does not, so they are in both places.
-            flat = {"code": error.code, "message": error.message, "param": error.param}
-            self.emit("error", flat | {"error": error.fields()})
-        self.status(response)
+            self.emit(ErrorEvent, "error", error.code, error.message, error.param, error.fields())
+        self.emit_status(response)
 
-    def take(self) -> list[bytes]:
-        frames, self.frames = self.frames, []
-        return frames
-
-
-def _frame(kind: str, sequence: int | Raw, fields: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, "sequence_number": sequence, **fields}))
-
-
-def delta_template(kind: str, fields: Json) -> bytes:
-    """The frame of a run of deltas, which differ only in number and text. `fields` holds nothing of a user's."""
-    return _frame(kind, Raw(b"%d"), fields | {"delta": Raw(b"%b")})
-
-
-def payload(frame: bytes) -> bytes:
-    return frame[frame.index(b"{") : -2]
-
-
-def split_frames(frames: bytes) -> list[bytes]:
-    return [frame + b"\n\n" for frame in frames.split(b"\n\n")[:-1]]
-
-
-def frames_from(frames: bytes, skipped: int) -> bytes:
-    return b"".join(split_frames(frames)[skipped:]) if skipped > 0 else frames
-
-
-def is_terminal(frames: bytes) -> bool:
-    """Whether the last of these frames ends its stream."""
-    return frames.startswith(_TERMINAL, frames.rfind(b"\nevent: ") + 1)
+    def take(self) -> list[Event]:
+        events, self.pending = self.pending, []
+        return events

@@ -5,7 +5,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
 
-from proxy.wire.codec import UNREADABLE, decode, loose_value
+from proxy.wire.codec import DECODE_ERRORS, decode, parse_leniently
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -175,10 +175,10 @@ class BareInput:
         rest = "".join(self._held)
         if self._streamed:
             # If the object does not end at the quote that stopped us, the model left a quote unescaped.
-            if not rest.startswith('"') or isinstance(loose_value('{"input":"' + rest), dict):
+            if not rest.startswith('"') or isinstance(parse_leniently('{"input":"' + rest), dict):
                 return ""
             return self._unescaped(rest[: rest.rindex('"')])
-        value = loose_value(rest)
+        value = parse_leniently(rest)
         if isinstance(value, dict):
             texts = [value["input"]] if "input" in value else list(value.values()) or [""]
             value = texts[0] if len(texts) == 1 else None
@@ -205,7 +205,7 @@ class BareInput:
     def _unescaped(self, text: str) -> str:
         if "\\" not in text:
             return text
-        with suppress(*UNREADABLE):
+        with suppress(*DECODE_ERRORS):
             return str(decode(f'"{text}"'))
         strays_escaped = self._ESCAPE_OR_QUOTE.sub(lambda found: "\\" + found[1] if found[1] else found[0], text)
-        return str(loose_value(f'"{strays_escaped}"'))
+        return str(parse_leniently(f'"{strays_escaped}"'))

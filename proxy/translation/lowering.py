@@ -2,85 +2,109 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import assert_never
 
 import msgspec
 
-from proxy.translation.entries import Call, Entry, Note, Piece, Result, Said, Summary, Thought, ToolKey, Trigger
-from proxy.translation.tool_kinds import KIND_OF_ITEM, KINDS, as_arguments
+from proxy.translation.entries import (
+    CompactionTrigger,
+    Content,
+    ControlItem,
+    Entry,
+    Message,
+    Reasoning,
+    Summary,
+    ToolCall,
+    ToolKey,
+    ToolResult,
+)
+from proxy.translation.hosted_items import HostedItem
+from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS, KIND_OF_ITEM
 from proxy.translation.toolset import declared, natural_name
 from proxy.wire import items
-from proxy.wire.codec import Json, encode
+from proxy.wire.codec import encode
 from proxy.wire.errors import invalid, quoted
 
 _THINKING = re.compile(r"\s*<think>\n?(.*?)\n?</think>\s*", re.DOTALL)
 _CUT_OFF = ("incomplete", "in_progress")
 
 
-def lower(item: items.Item, place: str) -> Sequence[Entry]:
-    """`place` is where the item stands in the request, for errors."""
+def lower(item: items.Item | HostedItem, place: str) -> Sequence[Entry]:
+    """The entries that an item adds to a history. `place` is where the item stands in the request, for errors."""
     match item:
         case items.Message():
             return _message(item, place)
         case items.NamedCall():
             kind = KIND_OF_ITEM[item.type]
             key = ToolKey(kind, item.namespace or None, item.name)
-            return [Call(item.call_id, key, KINDS[kind].replay(item.arguments or item.input), item.status in _CUT_OFF)]
+            return [
+                ToolCall(
+                    item.call_id,
+                    key,
+                    CLIENT_TOOL_KINDS[kind].replay(item.arguments or item.input),
+                    item.status in _CUT_OFF,
+                )
+            ]
         case items.ToolOutput():
             return [_output(item, place)]
         case items.ReasoningItem():
             text = item.opened.decode() if item.opened else _lines(item.content) or _lines(item.summary)
-            return [Thought(text)] if text else []
-        case items.BuiltinCall() if item.execution != "server":
+            return [Reasoning(text)] if text else []
+        case items.BuiltinCall():
+            if item.execution == "server":  # Another provider ran it.
+                return []
             kind = KIND_OF_ITEM[item.type]
             call_id = item.call_id or item.id or ""
-            arguments = KINDS[kind].replay(item.action or item.operation or item.arguments)
-            return [Call(call_id, ToolKey(kind, None, kind), arguments, item.status in _CUT_OFF)]
+            arguments = CLIENT_TOOL_KINDS[kind].replay(item.action or item.operation or item.arguments)
+            return [ToolCall(call_id, ToolKey(kind, None, kind), arguments, item.status in _CUT_OFF)]
         case items.ShellOutput():
-            return [Result(item.call_id, [_shell_text(item.output)])]
+            return [ToolResult(item.call_id, [_shell_text(item.output)])]
         case items.ToolSearchOutput():
             return _search_output(item)
         case items.AgentMessage():
             heading = f"Message from agent {item.author or 'unknown'} to {item.recipient or 'you'}:"
-            return [Said("user", [heading, *_pieces(item.content, f"{place}.content")])]
+            return [Message("user", [heading, *_pieces(item.content, f"{place}.content")])]
         case items.Compaction():
             return [_summary(item, place)]
         case items.CompactionTrigger():
-            return [Trigger()]
-        case items.McpCall() | items.McpApprovalRequest() | items.McpApprovalResponse():
-            return _mcp(item)
-        case items.AdditionalTools() | items.ConfigurationUpdate() | items.McpListing():
-            return [Note(item)]
-    return []
+            return [CompactionTrigger()]
+        case items.AdditionalTools() | items.ConfigurationUpdate():
+            return [ControlItem(item)]
+        case HostedItem():
+            return item.entries()
+        case items.ForeignCall():
+            return []
+    assert_never(item)
 
 
 def _message(item: items.Message, place: str) -> Sequence[Entry]:
     pieces = _pieces(item.content, f"{place}.content")
     if item.role == "user":
-        return [Said("user", pieces)]
+        return [Message("user", pieces)]
     texts = [piece for piece in pieces if isinstance(piece, str) and piece]
     entries: list[Entry] = []
     if item.role != "assistant":
-        entries += [Said("system", [*texts])] if texts else []
+        entries += [Message("system", [*texts])] if texts else []
     elif text := "".join(texts):
         # pydantic-ai replays reasoning as a message that holds nothing but think tags.
         thinking = _THINKING.match(text)
         if not thinking or thinking.end() < len(text):
-            entries.append(Said("assistant", [text]))
+            entries.append(Message("assistant", [text]))
         elif thinking[1].strip():
-            entries.append(Thought(thinking[1]))
+            entries.append(Reasoning(thinking[1]))
     # Chat templates take images and audio from the user alone.
     if media := [piece for piece in pieces if not isinstance(piece, str)]:
-        entries.append(Said("user", [f"Attached to the {item.role} message above:", *media]))
+        entries.append(Message("user", [f"Attached to the {item.role} message above:", *media]))
     return entries
 
 
-def _pieces(content: str | Iterable[items.Part] | None, place: str) -> list[Piece]:
+def _pieces(content: str | Iterable[items.Part] | None, place: str) -> list[Content]:
     if isinstance(content, str):
         return [content]
     return [_piece(part, place, index) for index, part in enumerate(content or ())]
 
 
-def _piece(part: items.Part, place: str, index: int) -> Piece:
+def _piece(part: items.Part, place: str, index: int) -> Content:
     match part:
         case items.ImagePart(url=str(url)) if url:
             detail = {"detail": part.detail} if part.detail in ("low", "high") else {}
@@ -113,8 +137,8 @@ def _output(item: items.ToolOutput, place: str) -> Entry:
     if item.type == "apply_patch_call_output":
         pieces.insert(0, f"Patch {item.status or 'completed'}.")
     if call_id := item.call_id or (item.id if item.type == "local_shell_call_output" else None):
-        return Result(call_id, pieces)
-    return Said("user", [f"Output of {item.name or 'a tool'}:", *pieces])
+        return ToolResult(call_id, pieces)
+    return Message("user", [f"Output of {item.name or 'a tool'}:", *pieces])
 
 
 def _shell_text(output: str | list[items.CommandResult] | None) -> str:
@@ -131,10 +155,10 @@ def _shell_text(output: str | list[items.CommandResult] | None) -> str:
 
 def _search_output(item: items.ToolSearchOutput) -> Sequence[Entry]:
     if item.execution == "server" or not item.call_id:
-        return [Note(item)]
+        return [ControlItem(item)]
     names = [natural_name(tool.key) for definition in item.tools or () for tool in declared(definition)]
     text = f"These tools can now be called: {', '.join(names)}" if names else "No tool was found."
-    return [Note(item), Result(item.call_id, [text])]
+    return [ControlItem(item), ToolResult(item.call_id, [text])]
 
 
 def _summary(item: items.Compaction, place: str) -> Summary:
@@ -145,22 +169,3 @@ def _summary(item: items.Compaction, place: str) -> Summary:
         )
         raise invalid(f"{place}.encrypted_content", message, "invalid_encrypted_content")
     return msgspec.json.decode(item.opened, type=Summary)
-
-
-def _mcp(item: items.McpCall | items.McpApprovalRequest | items.McpApprovalResponse) -> Sequence[Entry]:
-    if isinstance(item, items.McpApprovalResponse):
-        denial = Result(item.approval_request_id, [f"The user did not allow this call. {item.reason or ''}".strip()])
-        return [Note(item)] if item.approve else [Note(item), denial]
-    call = Call(item.id or "mcp_call", ToolKey("mcp", item.server_label, item.name), as_arguments(item.arguments))
-    if isinstance(item, items.McpApprovalRequest):
-        # Only a denial answers it. Once approved, it gives way to the call that was really made.
-        call.optional = True
-        return [Note(item), call]
-    text = f"Error: {_error_text(item.error)}" if item.error else item.output
-    result = Result(call.call_id, ["The call was cut off; it may or may not have run." if text is None else text])
-    return [Note(item), call, result] if item.approval_request_id else [call, result]
-
-
-def _error_text(error: Json | object) -> str:
-    detail = error.get("message") or error.get("content") if isinstance(error, dict) else error
-    return detail if isinstance(detail, str) else encode(detail).decode()

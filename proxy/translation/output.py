@@ -1,114 +1,105 @@
 """A response's output items. Items and their events are made together here, so they cannot disagree."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Self
 
-from proxy.translation.events import Events, delta_template
+from proxy.translation.channels import ARGUMENTS, MODEL_CHANNELS, TEXT, Channel
+from proxy.translation.events import EventBuffer
+from proxy.translation.hosted_items import HostedItemTypes
 from proxy.wire.codec import Json
+from proxy.wire.events import ITEM_ADDED, ITEM_DONE, ContentEvent, DeltaEvent, Event, ItemEvent, Position
 from proxy.wire.ids import Locator, new_locator
 
 
-@dataclass(frozen=True, slots=True)
-class Channel:
-    """Text that streams: a field of an item or, if it has a `part_type`, of one of the item's parts."""
-
-    delta_event: str
-    field: str
-    part_type: str = ""
-    parts: str = "content"
-    part_event: str = "response.content_part"
-
-
-TEXT = Channel("response.output_text.delta", "text", "output_text")
-REFUSAL = Channel("response.refusal.delta", "refusal", "refusal")
-SUMMARY = Channel(
-    "response.reasoning_summary_text.delta", "text", "summary_text", "summary", "response.reasoning_summary_part"
-)
-ARGUMENTS = Channel("response.function_call_arguments.delta", "arguments")
-INPUT = Channel("response.custom_tool_call_input.delta", "input")
-MCP_ARGUMENTS = Channel("response.mcp_call_arguments.delta", "arguments")
-_CHANNELS = {channel.delta_event: channel for channel in (TEXT, REFUSAL, SUMMARY, ARGUMENTS, INPUT, MCP_ARGUMENTS)}
-
-
 class OpenItem:
-    __slots__ = ("_channel", "_events", "_fragments", "_holder", "_place", "_template", "index", "item")
+    """An output item that is still being written.
 
-    def __init__(self, events: Events, item: Json, index: int) -> None:
+    Events hold shallow copies of the item and its parts, so a list in either is replaced and never changed in place.
+    """
+
+    __slots__ = ("_channel", "_events", "_fragments", "_logprobs", "_position", "_target", "index", "item")
+
+    def __init__(self, events: EventBuffer, item: Json, index: int) -> None:
         self.item = item
         self.index = index
         self._events = events
         self._channel: Channel | None = None
         self._fragments: list[str] = []
-        self._holder = item
-        self._place: Json = {}
-        self._template = b""
+        self._logprobs: list[Json] = []
+        self._target = item
+        """The item or the part whose text is being written."""
+        self._position = Position(item["id"], index)
 
-    def write(self, channel: Channel, text: str, logprobs: Iterable[Json] = ()) -> None:
+    def write(self, channel: Channel, text: str, logprobs: Sequence[Json] = ()) -> None:
+        """Adds to a text of the item. Writing to another channel ends the text before."""
         if channel is not self._channel:
-            self._begin(channel)
+            self._begin_text(channel)
         self._fragments.append(text)
-        if logprobs:
-            self._holder["logprobs"] += logprobs
-            self._events.emit(channel.delta_event, {**self._place, "logprobs": logprobs, "delta": text})
-        elif self._events.wanted:
-            self._events.emit_delta(self._template or self._new_template(channel), text)
+        self._logprobs += logprobs
+        self._events.emit(DeltaEvent, channel.delta_event, self._position, text, logprobs if channel is TEXT else None)
 
-    def _new_template(self, channel: Channel) -> bytes:
-        fields = self._place | {"logprobs": []} if channel is TEXT else self._place
-        self._template = delta_template(channel.delta_event, fields)
-        return self._template
+    def report_progress(self, kind: str) -> None:
+        """Emits an event that has nothing but its type, such as a hosted call's `in_progress`."""
+        self._events.emit(ContentEvent, kind, Position(self.item["id"], self.index), {})
 
-    def progress(self, kind: str) -> None:
-        self._events.emit(kind, {"item_id": self.item["id"], "output_index": self.index})
-
-    def _begin(self, channel: Channel) -> None:
+    def _begin_text(self, channel: Channel) -> None:
         self.end_text()
-        self._channel, self._holder, self._template = channel, self.item, b""
-        self._place = {"item_id": self.item["id"], "output_index": self.index}
-        if channel.part_type:
-            self._holder = {"type": channel.part_type, channel.field: ""}
-            if channel is TEXT:
-                self._holder |= {"annotations": [], "logprobs": []}
-            self._place[f"{channel.parts}_index"] = len(self.item[channel.parts])
-            self.item[channel.parts].append(self._holder)
-            self._events.emit(f"{channel.part_event}.added", {**self._place, "part": self._holder})
+        self._channel, self._target = channel, self.item
+        if not channel.part_type:
+            self._position = Position(self.item["id"], self.index)
+            return
+        part = self._target = {"type": channel.part_type, channel.field: ""}
+        if channel is TEXT:
+            self._target |= {"annotations": [], "logprobs": []}
+        parts = self.item[channel.parts]
+        self.item[channel.parts] = [*parts, part]
+        self._position = Position(self.item["id"], self.index, **{f"{channel.parts}_index": len(parts)})
+        self._events.emit(ContentEvent, f"{channel.part_event}.added", self._position, {"part": part.copy()})
 
     def end_text(self) -> None:
         if (channel := self._channel) is None:
             return
-        text = self._holder[channel.field] = "".join(self._fragments)
-        self._channel, self._fragments = None, []
-        fields = {**self._place, channel.field: text}
+        whole: Json = {channel.field: "".join(self._fragments)}
         if channel is TEXT:
-            fields["logprobs"] = self._holder["logprobs"]
-        elif channel is ARGUMENTS:
-            fields["name"] = self.item["name"]
-        self._events.emit(channel.delta_event.removesuffix("delta") + "done", fields)
+            whole["logprobs"] = self._logprobs
+        self._target |= whole
+        self._channel, self._fragments, self._logprobs = None, [], []
+        if channel is ARGUMENTS:
+            whole["name"] = self.item["name"]
+        self._events.emit(ContentEvent, channel.done_event, self._position, whole)
         if channel.part_type:
-            self._events.emit(f"{channel.part_event}.done", {**self._place, "part": self._holder})
+            self._events.emit(ContentEvent, f"{channel.part_event}.done", self._position, {"part": self._target})
 
 
-class Output:
-    def __init__(self, locator: Locator, events: Events, seal: Callable[[bytes], str | None]) -> None:
+class OutputBuilder:
+    """Builds the `output` of one response, and emits the event for each step."""
+
+    def __init__(
+        self, locator: Locator, events: EventBuffer, seal: Callable[[bytes], str | None], hosted: HostedItemTypes
+    ) -> None:
+        """`seal` encrypts reasoning for `encrypted_content`, or returns None if it cannot yet."""
         self.items: list[Json] = []
-        self.events = events
+        self._events = events
         self._locator = locator
         self._seal = seal
+        self._hosted = hosted
         self._open: dict[int, OpenItem] = {}
 
     @classmethod
-    def unseen(cls) -> "Output":
-        """For a generation that is the gateway's own business."""
-        return cls(new_locator(), Events(wanted=False), lambda _: None)
+    def discarded(cls) -> Self:
+        """The output of a generation that no client sees, such as a summary."""
+        return cls(new_locator(), EventBuffer(enabled=False), lambda _: None, {})
 
     def next_id(self, prefix: str) -> str:
+        """The id for the item that is opened next."""
         return self._locator.id(prefix, f"{len(self.items):03x}")
 
     def open(self, item: Json) -> OpenItem:
         index = len(self.items)
         self.items.append(item)
-        self.events.emit("response.output_item.added", {"output_index": index, "item": item})
-        opened = self._open[index] = OpenItem(self.events, item, index)
+        self._events.emit(ItemEvent, ITEM_ADDED, index, item.copy())
+        opened = self._open[index] = OpenItem(self._events, item, index)
         return opened
 
     def close(self, opened: OpenItem, status: str = "completed") -> None:
@@ -117,32 +108,36 @@ class Output:
         if "status" in item:
             unfinished_patch = status == "incomplete" and item["type"] == "apply_patch_call"
             item["status"] = "in_progress" if unfinished_patch else status  # That type has no `incomplete`.
-        elif item["type"] == "mcp_list_tools" and status == "incomplete":
-            item.setdefault("error", "The listing was cut off.")  # Or later turns would reuse it, empty as it is.
+        elif status == "incomplete" and (hosted := self._hosted.get(item["type"])):
+            item |= hosted.when_cut_off | item
         if item["type"] == "reasoning" and item["summary"]:
             text = item["summary"][0]["text"]
             item["content"] = [{"type": "reasoning_text", "text": text}]
             if sealed := self._seal(text.encode()):
                 item["encrypted_content"] = sealed
         del self._open[opened.index]
-        self.events.emit("response.output_item.done", {"output_index": opened.index, "item": item})
+        self._events.emit(ItemEvent, ITEM_DONE, opened.index, item)
 
     def abandon(self) -> None:
-        """Closes what is still open, so that even a stream that failed is well formed."""
+        """Closes every open item as incomplete, so that even a stream that failed is well formed."""
         for opened in list(self._open.values()):
             self.close(opened, "incomplete")
 
-    def restore(self, events: Iterable[Json]) -> None:
-        """Picks up where the events of another process left off, without emitting them again."""
-        wanted, self.events.wanted = self.events.wanted, False
+    def restore(self, events: Iterable[Event]) -> None:
+        """Rebuilds the output from the events that another process emitted, without emitting them again."""
+        channels = [*MODEL_CHANNELS, *chain.from_iterable(item.channels for item in self._hosted.values())]
+        by_delta_event = {channel.delta_event: channel for channel in channels}
+        done_events = {channel.done_event for channel in channels}
+        enabled, self._events.enabled = self._events.enabled, False
         for event in events:
-            kind = event["type"]
-            if kind == "response.output_item.added":
-                self.open(event["item"])
-            elif kind == "response.output_item.done":
-                self.items[self._open.pop(event["output_index"]).index] = event["item"]
-            elif kind in _CHANNELS:
-                self._open[event["output_index"]].write(_CHANNELS[kind], event["delta"], event.get("logprobs", ()))
-            elif kind.removesuffix("done") + "delta" in _CHANNELS:
-                self._open[event["output_index"]].end_text()
-        self.events.wanted = wanted
+            match event:
+                case ItemEvent() if event.type == ITEM_ADDED:
+                    self.open(event.item)
+                case ItemEvent():
+                    self.items[self._open.pop(event.output_index).index] = event.item
+                case DeltaEvent():
+                    opened = self._open[event.position.output_index]
+                    opened.write(by_delta_event[event.type], event.delta, event.logprobs or ())
+                case ContentEvent() if event.type in done_events:
+                    self._open[event.position.output_index].end_text()
+        self._events.enabled = enabled

@@ -7,15 +7,15 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from proxy.translation.entries import (
-    Call,
+    Content,
+    Deletion,
     Entry,
-    Gap,
-    Piece,
-    Result,
-    Said,
+    Message,
+    ToolCall,
+    ToolResult,
     from_assistant,
+    is_message_from,
     joined,
-    said_by,
     weight,
 )
 from proxy.translation.rounds import pair_up
@@ -25,26 +25,28 @@ IMAGE_PLACEHOLDER = "[An image was here. It was left out because the model could
 
 
 def _last_user_message(entries: Sequence[Entry]) -> int:
-    return next((index for index in reversed(range(len(entries))) if said_by("user", entries[index])), 0)
+    return next((index for index in reversed(range(len(entries))) if is_message_from("user", entries[index])), 0)
 
 
 def unanswered_from(entries: Sequence[Entry]) -> int:
     """Where the part starts that the model has not seen yet: the closing user messages, or else the last results."""
     start = len(entries)
-    while start and not from_assistant(entries[start - 1]) and not isinstance(entries[start - 1], Result):
+    while start and not from_assistant(entries[start - 1]) and not isinstance(entries[start - 1], ToolResult):
         start -= 1
-    if not any(said_by("user", entry) for entry in entries[start:]):
+    if not any(is_message_from("user", entry) for entry in entries[start:]):
         while start and not from_assistant(entries[start - 1]):
             start -= 1
     return start
 
 
-def _is_image(piece: Piece) -> bool:
+def _is_image(piece: Content) -> bool:
     return isinstance(piece, dict) and piece["type"] == "image_url"
 
 
 def _count_images(entries: Sequence[Entry]) -> int:
-    return sum(_is_image(piece) for entry in entries if isinstance(entry, Said | Result) for piece in entry.pieces)
+    return sum(
+        _is_image(piece) for entry in entries if isinstance(entry, Message | ToolResult) for piece in entry.pieces
+    )
 
 
 def with_fewer_images(entries: Sequence[Entry], most: int | None) -> list[Entry] | None:
@@ -56,7 +58,7 @@ def with_fewer_images(entries: Sequence[Entry], most: int | None) -> list[Entry]
     surplus = (old + 1) // 2 if most is None else max(old + new - most, 1)
     rewritten = list(entries)
     for index, entry in enumerate(entries[:start]):
-        if surplus and isinstance(entry, Said | Result):
+        if surplus and isinstance(entry, Message | ToolResult):
             pieces = list(entry.pieces)
             for position, piece in enumerate(pieces):
                 if surplus and _is_image(piece):
@@ -72,10 +74,10 @@ def truncations(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     Cuts lie on a grid that is measured from the start of the history. So they stay where they are while it grows, on
     any replica, and the engine keeps its prefix until the next big step.
     """
-    offsets = [0, *accumulate(0 if said_by("system", entry) else weight(entry) for entry in entries)]
+    offsets = [0, *accumulate(0 if is_message_from("system", entry) else weight(entry) for entry in entries)]
     total = offsets[-1]
     request = _last_user_message(entries)
-    while request and said_by("user", entries[request - 1]):
+    while request and is_message_from("user", entries[request - 1]):
         request -= 1
     points = _cut_points(entries, request)
     previous = 0
@@ -91,7 +93,11 @@ def truncations(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 
 
 def _survives(entry: Entry, *, in_request: bool) -> bool:
-    return isinstance(entry, Gap) or said_by("system", entry) or (in_request and said_by("user", entry))
+    return (
+        isinstance(entry, Deletion)
+        or is_message_from("system", entry)
+        or (in_request and is_message_from("user", entry))
+    )
 
 
 def _cut_points(entries: Sequence[Entry], request: int) -> list[int]:
@@ -101,13 +107,13 @@ def _cut_points(entries: Sequence[Entry], request: int) -> list[int]:
     last_result = -1
     previous: Entry | None = None
     for index, entry in enumerate(entries):
-        new_turn = said_by("user", entry) and previous is not None and not said_by("user", previous)
-        new_round = index > request and from_assistant(entry) and isinstance(previous, Result)
+        new_turn = is_message_from("user", entry) and previous is not None and not is_message_from("user", previous)
+        new_round = index > request and from_assistant(entry) and isinstance(previous, ToolResult)
         if (new_turn or new_round) and last_result < index:
             points.append(index)
         if index in pairs:
             last_result = max(last_result, pairs[index].last_result_at or -1)
-        if weight(entry) and not said_by("system", entry):
+        if weight(entry) and not is_message_from("system", entry):
             previous = entry
     return points
 
@@ -117,10 +123,10 @@ def as_text(entries: Sequence[Entry]) -> str:
     lines = []
     for entry in entries:
         match entry:
-            case Said("user" | "assistant"):
+            case Message("user" | "assistant"):
                 lines.append(f"[{entry.role}]\n{joined(entry.pieces)}")
-            case Call():
+            case ToolCall():
                 lines.append(f"[assistant calls {natural_name(entry.tool)}]\n{entry.arguments}")
-            case Result():
+            case ToolResult():
                 lines.append(f"[result]\n{joined(entry.pieces)}")
     return "\n\n".join(lines)

@@ -9,25 +9,35 @@ from itertools import chain
 
 from msgspec import Struct, field
 
-from proxy.translation.entries import Call, Entry, Gap, Piece, Result, Said, Thought, ToolKey, joined
+from proxy.translation.entries import (
+    Content,
+    Deletion,
+    Entry,
+    Message,
+    Reasoning,
+    ToolCall,
+    ToolKey,
+    ToolResult,
+    joined,
+)
 from proxy.translation.toolset import natural_name
 from proxy.wire.codec import Json
 
 
 class Pair(Struct):
-    call: Call
+    call: ToolCall
     optional: bool
-    results: list[Result] = []
+    results: list[ToolResult] = []
     last_result_at: int | None = None
 
 
 class Round(Struct):
     thoughts: list[str] = []
-    texts: list[Piece] = []
+    texts: list[Content] = []
     pairs: list[Pair] = []
-    user: list[Piece] | None = None
+    user: list[Content] | None = None
 
-    def hear(self, pieces: list[Piece]) -> None:
+    def hear(self, pieces: list[Content]) -> None:
         if self.user is None:
             self.user = []
         self.user += pieces
@@ -35,14 +45,14 @@ class Round(Struct):
     def speak(self, part: Pair | Entry) -> None:
         if type(part) is Pair:
             self.pairs.append(part)
-        elif type(part) is Said:
+        elif type(part) is Message:
             self.texts += part.pieces
-        elif type(part) is Thought:
+        elif type(part) is Reasoning:
             self.thoughts.append(part.text)
 
 
 class Grouping(Struct):
-    rules: list[Piece] = []
+    rules: list[Content] = []
     """The system items that come before everything else."""
     rounds: list[Round] = field(default_factory=lambda: [Round()])
     settled_rounds: int = 0
@@ -70,13 +80,13 @@ def pair_up(entries: Sequence[Entry]) -> Pairing:
     answered: dict[str, Pair] = {}
     after_gap = False
     for position, entry in enumerate(entries):
-        if type(entry) is Call:
+        if type(entry) is ToolCall:
             pair = pairing.pairs[position] = Pair(entry, entry.optional)
             queue = waiting.setdefault(entry.call_id, [])
             if queue and queue[-1].optional:
                 queue.clear()
             queue.append(pair)
-        elif type(entry) is Result:
+        elif type(entry) is ToolResult:
             if waiting.get(entry.call_id):
                 answered[entry.call_id] = waiting[entry.call_id].pop(0)
             if entry.call_id in answered:
@@ -86,7 +96,7 @@ def pair_up(entries: Sequence[Entry]) -> Pairing:
             pairing.has_strays = True
             if pairing.uncalled is None and not (after_gap and entry.stored):
                 pairing.uncalled = entry.call_id
-        elif type(entry) is Gap:
+        elif type(entry) is Deletion:
             # The deletion may have taken the results of these calls, and the calls of results to come.
             after_gap = True
             answered.clear()
@@ -99,7 +109,7 @@ def _is_spoken(entry: Entry, pair: Pair | None) -> bool:
     """Whether it goes into an assistant message. A call that was cut off and never answered does not."""
     if pair:
         return bool(pair.results) or not pair.optional
-    return isinstance(entry, Said | Thought)
+    return isinstance(entry, Message | Reasoning)
 
 
 def group(entries: Sequence[Entry]) -> Grouping:
@@ -110,13 +120,13 @@ def group(entries: Sequence[Entry]) -> Grouping:
     last_result = -1
     for position, entry in enumerate(entries):
         pair = pairing.pairs.get(position)
-        if type(entry) is Said and entry.role == "system" and len(rounds) == 1 and rounds[0].user is None:
+        if type(entry) is Message and entry.role == "system" and len(rounds) == 1 and rounds[0].user is None:
             grouping.rules += entry.pieces
-        elif type(entry) is Said and entry.role != "assistant":
+        elif type(entry) is Message and entry.role != "assistant":
             # A later system item stays where it is, as user text: hoisting it would rewrite the prefix.
             rounds[-1].hear(entry.pieces)
             speaking = False
-        elif type(entry) is Result and rounds[-1].pairs:
+        elif type(entry) is ToolResult and rounds[-1].pairs:
             speaking = False
         elif _is_spoken(entry, pair):
             if not speaking:
@@ -137,7 +147,7 @@ def render(rounds: Sequence[Round], renames: Mapping[ToolKey, str]) -> list[Json
     for round_ in rounds:
         if round_.texts or round_.pairs or round_.thoughts:
             messages.append(_assistant(round_, renames))
-        attachments: list[Piece] = []
+        attachments: list[Content] = []
         for pair in round_.pairs:
             pieces = [piece for result in pair.results for piece in result.pieces]
             text = joined(pieces)
@@ -167,7 +177,7 @@ def _assistant(round_: Round, renames: Mapping[ToolKey, str]) -> Json:
     return message
 
 
-def _content(pieces: list[Piece]) -> str | list[Json]:
+def _content(pieces: list[Content]) -> str | list[Json]:
     """A string, unless there is media: many templates print a list as it is."""
     parts: list[Json] = []
     start = 0

@@ -1,11 +1,16 @@
 """Checks an answer against a strict schema, since some engines accept one and then ignore it."""
 
+# These take a tenth of a second to load, and most gateways never need them.
+__lazy_modules__ = ["jsonschema", "referencing"]
+
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from jsonschema import Draft202012Validator, ValidationError, validators
 from pydantic_core import from_json
+from referencing import Registry
 
 from proxy.wire.codec import Json
 
@@ -16,10 +21,6 @@ _INVERTING = {"oneOf", "not", "if", "maxContains"}
 
 def violation(text: str, schema: Json) -> str | None:
     """Why `text` does not obey `schema`. The schema is the caller's, so it may fetch nothing and cost only so much."""
-    # These take a tenth of a second to load, and most gateways never need them.
-    from jsonschema import Draft202012Validator, ValidationError, validators
-    from referencing import Registry
-
     try:
         answer = from_json(text, allow_inf_nan=False)
     except ValueError:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from proxy.translation.channels import ARGUMENTS, INPUT, Channel
 from proxy.translation.filters import ArgumentFilter, BareInput, JsonArguments
-from proxy.translation.output import ARGUMENTS, INPUT, Channel
-from proxy.wire.codec import Json, encode, is_object, loose_value
+from proxy.wire.codec import Json, encode, is_object, parse_leniently
 from proxy.wire.items import Payload
 
 
@@ -22,7 +22,7 @@ class Streamed:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolKind:
+class ClientToolKind:
     item_type: str
     id_prefix: str
     replay: Callable[[Payload], str]
@@ -46,7 +46,7 @@ def as_arguments(payload: Payload) -> str:
 
 
 def _object(arguments: str) -> Json:
-    value = loose_value(arguments)
+    value = parse_leniently(arguments)
     return value if isinstance(value, dict) else {}
 
 
@@ -127,9 +127,9 @@ def _strings(description: str) -> Json:
 
 _TIMEOUT = {"type": "integer", "description": "How long it may run, in milliseconds."}
 
-KINDS = {
-    "function": ToolKind("function_call", "fc", as_arguments, Streamed(ARGUMENTS, JsonArguments)),
-    "custom": ToolKind(
+CLIENT_TOOL_KINDS = {
+    "function": ClientToolKind("function_call", "fc", as_arguments, Streamed(ARGUMENTS, JsonArguments)),
+    "custom": ClientToolKind(
         "custom_tool_call",
         "ctc",
         _replay_custom,
@@ -138,7 +138,7 @@ KINDS = {
             ["input"], input={"type": "string", "description": "The tool's whole input, as text."}
         ),
     ),
-    "shell": ToolKind(
+    "shell": ClientToolKind(
         "shell_call",
         "sh",
         _without_nulls,
@@ -146,7 +146,7 @@ KINDS = {
         "Run shell commands on the user's machine, one after another, and return their output.",
         object_schema(["commands"], commands=_strings("Whole command lines."), timeout_ms=_TIMEOUT),
     ),
-    "local_shell": ToolKind(
+    "local_shell": ClientToolKind(
         "local_shell_call",
         "lsh",
         _replay_local_shell,
@@ -159,7 +159,7 @@ KINDS = {
             timeout_ms=_TIMEOUT,
         ),
     ),
-    "apply_patch": ToolKind(
+    "apply_patch": ClientToolKind(
         "apply_patch_call",
         "apc",
         _without_nulls,
@@ -176,7 +176,7 @@ KINDS = {
             },
         ),
     ),
-    "tool_search": ToolKind(
+    "tool_search": ClientToolKind(
         "tool_search_call",
         "tsc",
         as_arguments,
@@ -186,4 +186,4 @@ KINDS = {
     ),
 }
 
-KIND_OF_ITEM = {kind.item_type: name for name, kind in KINDS.items()}
+KIND_OF_ITEM = {kind.item_type: name for name, kind in CLIENT_TOOL_KINDS.items()}

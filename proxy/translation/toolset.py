@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 
-from proxy.translation.entries import Note, ToolKey, joined
-from proxy.translation.tool_kinds import KINDS
+from proxy.translation.entries import ControlItem, ToolKey, joined
+from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire import items
 from proxy.wire import tools as wire
 from proxy.wire.codec import Json, encode
@@ -29,7 +29,7 @@ class Tool:
     @property
     def hosted(self) -> bool:
         """Whether the gateway runs it."""
-        return self.key.kind not in KINDS
+        return self.key.kind not in CLIENT_TOOL_KINDS
 
     @property
     def schema(self) -> Json:
@@ -66,13 +66,13 @@ def declared(tool: wire.RequestTool, namespace: wire.Namespace | None = None) ->
             form = tool.format or wire.Grammar()
             grammar = f"`input` must match this {form.syntax} grammar:\n{form.definition}" if form.definition else None
             description = joined([namespace.description if namespace else None, tool.description, grammar])
-            yield Tool(key, description, KINDS["custom"].parameters, deferred=bool(tool.defer_loading))
+            yield Tool(key, description, CLIENT_TOOL_KINDS["custom"].parameters, deferred=bool(tool.defer_loading))
         case wire.BuiltinTool():
-            kind, skills = KINDS[tool.type], tool.environment.skills if tool.environment else None
+            kind, skills = CLIENT_TOOL_KINDS[tool.type], tool.environment.skills if tool.environment else None
             listed = f"Skills on this machine: {encode(skills).decode()}" if skills else None
             yield Tool(ToolKey(tool.type, None, tool.type), joined([kind.description, listed]), kind.parameters)
         case wire.ToolSearch():
-            kind, key = KINDS["tool_search"], ToolKey("tool_search", None, "tool_search")
+            kind, key = CLIENT_TOOL_KINDS["tool_search"], ToolKey("tool_search", None, "tool_search")
             yield Tool(key, tool.description or kind.description, tool.parameters or kind.parameters)
 
 
@@ -83,7 +83,7 @@ def _description(name: str, tool: Tool) -> str:
 
 def refers_to(reference: wire.ToolReference, key: ToolKey) -> bool:
     if reference.type == "namespace":
-        return key.namespace == reference.name and key.kind in KINDS
+        return key.namespace == reference.name and key.kind in CLIENT_TOOL_KINDS
     namespace = reference.server_label or reference.namespace
     return reference.type == key.kind and reference.name in (None, key.name) and namespace in (None, key.namespace)
 
@@ -94,7 +94,7 @@ def _select(reference: wire.ToolReference, keys: Iterable[ToolKey]) -> list[Tool
     return [key for key in found if key.namespace is None] or found
 
 
-def current_tools(tools: Iterable[wire.RequestTool], notes: Iterable[Note]) -> list[Tool]:
+def current_tools(tools: Iterable[wire.RequestTool], control_items: Iterable[ControlItem]) -> list[Tool]:
     """The request's tools, as the items of its history have changed them."""
     known = {tool.key: tool for definition in tools for tool in declared(definition)}
     removed: set[ToolKey] = set()
@@ -109,8 +109,8 @@ def current_tools(tools: Iterable[wire.RequestTool], notes: Iterable[Note]) -> l
             known[key] = replace(known[key], deferred=False)
             removed.discard(key)
 
-    for note in notes:
-        match note.item:
+    for control in control_items:
+        match control.item:
             case items.AdditionalTools(tools=[*definitions]):
                 add(definitions)
             case items.ToolSearchOutput(tools=[*definitions]):
@@ -128,7 +128,7 @@ def current_tools(tools: Iterable[wire.RequestTool], notes: Iterable[Note]) -> l
 
 
 @dataclass(frozen=True)
-class Offer:
+class AllowedTools:
     """What the model may call in one generation."""
 
     tools: dict[str, Tool] = field(default_factory=dict)
@@ -168,16 +168,16 @@ class Offer:
         # The client answers a call to an unknown tool with an error, which the model can learn from.
         return None if self.exclusive else Tool(ToolKey("function", None, name), "", None)
 
-    def after_a_call(self) -> "Offer":
+    def after_a_call(self) -> "AllowedTools":
         """A call was required and the gateway has run one. To require another would never end."""
         return replace(self, required=False)
 
-    def without_hosted(self) -> "Offer":
+    def without_hosted(self) -> "AllowedTools":
         kept = {name: tool for name, tool in self.tools.items() if not tool.hosted}
         return replace(self, tools=kept, withheld=self.withheld | self.tools, required=self.required and bool(kept))
 
 
-NO_TOOLS = Offer(exclusive=True)
+NO_TOOLS = AllowedTools(exclusive=True)
 
 
 class Toolset:
@@ -194,22 +194,22 @@ class Toolset:
             self._named[name] = tool
         searchable = any(tool.key.kind == "tool_search" for tool in tools)
         self._loaded = [tool.key for tool in tools if not (tool.deferred and searchable)]
-        self._by_mode: dict[str, Offer] = {}
+        self._by_mode: dict[str, AllowedTools] = {}
 
-    def including(self, hosted: list[Tool]) -> "Toolset":
+    def with_hosted(self, hosted: list[Tool]) -> "Toolset":
         return Toolset([*self.tools, *hosted]) if hosted else self
 
-    def offer(self, choice: str | wire.ToolChoice) -> Offer:
+    def allowed_tools(self, choice: str | wire.ToolChoice) -> AllowedTools:
         """Engines that ignore `tool_choice` cannot call what they are never shown."""
         if isinstance(choice, str):
             if choice not in self._by_mode:
-                self._by_mode[choice] = self._offer(self._loaded, choice, exclusive=choice != "auto")
+                self._by_mode[choice] = self._allow(self._loaded, choice, exclusive=choice != "auto")
             return self._by_mode[choice]
         if choice.type != "allowed_tools":
-            return self._offer(self._chosen(choice), "required", exclusive=True)
+            return self._allow(self._chosen(choice), "required", exclusive=True)
         allowed = [reference for reference in choice.tools or () if reference.type not in wire.WEB_SEARCH]
         keys = [key for reference in allowed for key in self._chosen(reference)]
-        return self._offer(keys, choice.mode or "auto", exclusive=True)
+        return self._allow(keys, choice.mode or "auto", exclusive=True)
 
     def _chosen(self, reference: wire.ToolReference) -> list[ToolKey]:
         if reference.type in ("function", "custom") and not reference.name:
@@ -229,10 +229,10 @@ class Toolset:
                 keys.setdefault(name, []).append(tool.key)
         return keys
 
-    def _offer(self, keys: list[ToolKey], mode: str, *, exclusive: bool) -> Offer:
+    def _allow(self, keys: list[ToolKey], mode: str, *, exclusive: bool) -> AllowedTools:
         shown = set() if mode == "none" else set(keys)
         if mode == "required" and not shown:
             raise invalid("tool_choice", "'tool_choice' requires a call, but there is no tool that can be called.")
         tools = {name: tool for name, tool in self._named.items() if tool.key in shown}
         withheld = {name: tool for name, tool in self._named.items() if tool.key not in shown}
-        return Offer(tools, withheld, mode == "required", exclusive)
+        return AllowedTools(tools, withheld, mode == "required", exclusive)

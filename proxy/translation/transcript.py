@@ -4,30 +4,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from proxy.translation.entries import (
+    CompactionTrigger,
+    Content,
+    ControlItem,
+    Deletion,
     Entry,
-    Gap,
-    Note,
-    Piece,
-    Said,
+    Message,
     Summary,
     ToolKey,
-    Trigger,
     from_assistant,
+    is_message_from,
     joined,
-    said_by,
 )
 from proxy.translation.rounds import Grouping, group, render
 from proxy.wire.codec import Json, decode, encode
 from proxy.wire.errors import ApiError, invalid, quoted
-
-T = TypeVar("T")
 
 SUMMARY_HEADING = "The earlier part of this conversation was replaced by this summary:"
 _JOINED_RUNS = 16
@@ -74,25 +72,25 @@ Reshape = Callable[[list[Json], bool], list[Json]]
 """Takes the messages of some whole rounds, and whether those are the history's first."""
 
 
-class Style(Struct, frozen=True):
+class MessageStyle(Struct, frozen=True):
     """How the messages for one request differ from the portable ones."""
 
     renames: Mapping[ToolKey, str] = {}
     reshape: Reshape | None = None
 
 
-PLAIN = Style()
+PLAIN = MessageStyle()
 
 
 class Transcript(Struct, frozen=True, eq=False, weakref=True):
     """Holds the messages that are settled, encoded, and the entries whose messages may still change."""
 
-    style: Style = PLAIN
-    notes: tuple[Note, ...] = ()
+    style: MessageStyle = PLAIN
+    control_items: tuple[ControlItem, ...] = ()
     wants_compaction: bool = False
     _before: "Transcript | None" = None
     _added: Sequence[Entry] = ()
-    _rules: Sequence[Piece] = ()
+    _rules: Sequence[Content] = ()
     _settled: tuple[bytes, ...] = ()
     _has_user: bool = False
     _tail: Sequence[Entry] = ()
@@ -106,22 +104,22 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
     def extend(self, entries: Sequence[Entry]) -> "Transcript":
         if not entries:
             return self
-        notes = self.notes + tuple([entry for entry in entries if type(entry) is Note])
+        control_items = self.control_items + tuple([entry for entry in entries if type(entry) is ControlItem])
         kinds = set(map(type, entries))
-        if Summary in kinds or (Gap in kinds and self._has_settled):
-            return _from_scratch(_compacted([*self.entries(), *entries]), self.style, notes)
+        if Summary in kinds or (Deletion in kinds and self._has_settled):
+            return _from_scratch(_compacted([*self.entries(), *entries]), self.style, control_items)
         pending = [*self._tail, *entries]
         grouping = group(pending)
         if self._grouping.uncalled is not None:
             grouping.uncalled = self._grouping.uncalled
         elif grouping.has_strays and self._has_settled:
             # Its call may be among the settled messages. Only the whole history can tell.
-            return _from_scratch([*self.entries(), *entries], self.style, notes)
+            return _from_scratch([*self.entries(), *entries], self.style, control_items)
         settled = self._messages(render(grouping.rounds[: grouping.settled_rounds], self.style.renames))
         del grouping.rounds[: grouping.settled_rounds]
         return Transcript(
             style=self.style,
-            notes=notes,
+            control_items=control_items,
             wants_compaction=_ends_in_trigger(entries, self.wants_compaction),
             _before=self,
             _added=entries,
@@ -140,7 +138,7 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
 
     def rewritten(self, entries: Sequence[Entry]) -> "Transcript":
         """Other entries, with this transcript's notes."""
-        return _from_scratch(entries, self.style, self.notes)
+        return _from_scratch(entries, self.style, self.control_items)
 
     def entries(self) -> Iterator[Entry]:
         runs = []
@@ -150,7 +148,7 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
             link = link._before
         return chain.from_iterable(reversed(runs))
 
-    def fold(self, step: Callable[[T, Sequence[Entry]], T], start: T, setting: object = None) -> T:
+    def fold[T](self, step: Callable[[T, Sequence[Entry]], T], start: T, setting: object = None) -> T:
         """`step` over all the entries, going on from the newest ancestor that has a result.
 
         A result may be as large as the history. So forks share their ancestors' results, and only one setting is kept.
@@ -190,17 +188,17 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
         return Prompt([_run(head), *self._settled, _run(tail)] if head else [*self._settled, _run(tail)])
 
 
-NO_HISTORY = Transcript()
+EMPTY_TRANSCRIPT = Transcript()
 
 
-def _from_scratch(entries: Sequence[Entry], style: Style, notes: tuple[Note, ...]) -> Transcript:
-    return replace(Transcript(style).extend(entries), notes=notes)
+def _from_scratch(entries: Sequence[Entry], style: MessageStyle, control_items: tuple[ControlItem, ...]) -> Transcript:
+    return replace(Transcript(style).extend(entries), control_items=control_items)
 
 
 def _ends_in_trigger(entries: Sequence[Entry], before: bool) -> bool:
     for entry in reversed(entries):
-        if type(entry) is not Note:
-            return type(entry) is Trigger
+        if type(entry) is not ControlItem:
+            return type(entry) is CompactionTrigger
     return before
 
 
@@ -216,9 +214,9 @@ def _compacted(entries: list[Entry]) -> list[Entry]:
             kept.append(entry)
             continue
         # With no answer among them, the user messages are ones that the client chose to keep beside the summary.
-        if entry.request or any(from_assistant(past) or isinstance(past, Trigger) for past in kept):
-            kept = [past for past in kept if said_by("system", past)]
-        present = {joined(past.pieces) for past in kept if isinstance(past, Said)}
-        kept[:0] = [Said("system", [rule]) for rule in entry.rules if rule not in present]
-        kept.append(Said("user", [SUMMARY_HEADING, entry.text, *entry.request]))
+        if entry.request or any(from_assistant(past) or isinstance(past, CompactionTrigger) for past in kept):
+            kept = [past for past in kept if is_message_from("system", past)]
+        present = {joined(past.pieces) for past in kept if isinstance(past, Message)}
+        kept[:0] = [Message("system", [rule]) for rule in entry.rules if rule not in present]
+        kept.append(Message("user", [SUMMARY_HEADING, entry.text, *entry.request]))
     return kept

@@ -1,104 +1,115 @@
-"""Decides whether there is room for one more piece of work, and knows all that is in flight."""
+"""Admission, quota and reporting: the one context in which any work for an engine runs."""
 
-import asyncio
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Self
 
-from proxy.settings import Settings
+from proxy.engines.chat_client import ChatClient
+from proxy.engines.router import Route, Router
+from proxy.observe.report import TurnReport
+from proxy.turn.cancel_scope import CancelScope
+from proxy.turn.limits import InFlight, TokenQuota
+from proxy.turn.state import Lifecycle, State
 from proxy.wire.caller import Caller
-from proxy.wire.errors import ApiError, Cancelled
+from proxy.wire.errors import ApiError, Cancelled, internal_error, invalid
 
-
-def outcome_of(error: ApiError) -> str:
-    """The status that metrics and logs give to work that ended with this error before it became a response."""
-    return "cancelled" if isinstance(error, Cancelled) else "refused" if error.status < 500 else "failed"
-
-
-def shutting_down() -> ApiError:
-    return ApiError(503, "shutting_down", "This gateway is shutting down. Send the request again.", retry_after=1)
-
-
-class Stoppable:
-    """A block that another task can end with an error. What comes after the block, such as storing, still runs."""
-
-    __slots__ = ("_task", "reason")
-
-    def __init__(self) -> None:
-        self.reason: ApiError | None = None
-        self._task: asyncio.Task[object] | None = None
-
-    def stop(self, reason: ApiError) -> None:
-        if self.reason is None:
-            self.reason = reason
-            if self._task:
-                self._task.cancel()
-
-    def __enter__(self) -> Self:
-        if self.reason:
-            raise self.reason
-        self._task = asyncio.current_task()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        task, self._task = self._task, None
-        # If something else has cancelled the task too, that goes on.
-        if self.reason and task and not task.uncancel() and kind is asyncio.CancelledError:
-            raise self.reason from None
+if TYPE_CHECKING:
+    from proxy.observe.otel import Tracer
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.closed = False
-        self._work: dict[Stoppable, str | None] = {}
-        self._by_tenant: Counter[str | None] = Counter()
+    """Gives out tickets, which hold work to the worker's and the tenant's limits."""
 
-    def admit(self, work: Stoppable, caller: Caller | None) -> None:
-        """Work with no caller, such as following a stream, counts against the worker's limit alone."""
-        tenant = (caller.name or caller.tenant) if caller else None
-        if self.closed:
-            raise shutting_down()
-        if len(self._work) >= self.settings.max_turns:
-            raise ApiError(503, "server_is_overloaded", "This gateway has too many turns in flight.", retry_after=1)
-        limit = self.settings.max_tenant_turns
-        if caller and caller.policy and caller.policy.max_turns:
-            limit = caller.policy.max_turns
-        if tenant and self._by_tenant[tenant] >= limit:
-            raise ApiError(429, "rate_limit_exceeded", f"You have {limit} turns in flight, the limit.", retry_after=1)
-        self._add(work, tenant)
+    def __init__(self, in_flight: InFlight, quota: TokenQuota, router: Router, tracer: "Tracer | None") -> None:
+        self._in_flight = in_flight
+        self._quota = quota
+        self._router = router
+        self._tracer = tracer
 
-    def _add(self, work: Stoppable, tenant: str | None) -> None:
-        self._work[work] = tenant
-        self._by_tenant[tenant] += 1
+    def ticket(self, caller: Caller, transport: str) -> "Ticket":
+        report = TurnReport(caller, transport)
+        if self._tracer:
+            report.trace_with(self._tracer)
+        return Ticket(report, self._in_flight, self._quota, self._router)
 
-    @contextmanager
-    def admitted(self, caller: Caller | None, *, regardless: bool = False) -> Iterator[Stoppable]:
-        work = Stoppable()
-        if regardless:
-            self._add(work, None)
-        else:
-            self.admit(work, caller)
+    def report_refusal(self, caller: Caller, transport: str, model: str, error: ApiError) -> None:
+        """Logs and counts a turn that a limit of its transport refused before it had a ticket."""
+        TurnReport(caller, transport, model=self._router.label(model)).publish(State.REFUSED, error)
+
+
+class Ticket:
+    """The context of one turn, compaction, token count or passthrough request: `async with`, and then `admit`.
+
+    However the block ends, the ticket charges the tenant's quota, frees its place, and writes one log line with its
+    metrics. A block that raises has failed, and one that returns has completed, unless it set a final state itself.
+    """
+
+    __slots__ = ("_charged", "_in_flight", "_quota", "_router", "caller", "cancel_scope", "lifecycle", "report")
+
+    def __init__(self, report: TurnReport, in_flight: InFlight, quota: TokenQuota, router: Router) -> None:
+        self.caller = report.caller
+        self.report = report
+        self.lifecycle = Lifecycle()
+        self.cancel_scope = CancelScope()
+        """Cancelled when the client leaves or the worker stops. Whatever may wait runs within it."""
+        self._in_flight = in_flight
+        self._quota = quota
+        self._router = router
+        self._charged = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        lifecycle = self.lifecycle
+        if not lifecycle.is_final:
+            if failure is None:
+                lifecycle.move_to(State.COMPLETED)
+            else:
+                lifecycle.fail(_as_api_error(failure))
         try:
-            yield work
+            await self.charge()
         finally:
-            self.release(work)
+            self._in_flight.discard(self.cancel_scope)
+            self.report.publish(lifecycle.state, lifecycle.error)
 
-    def release(self, work: Stoppable) -> None:
-        if work in self._work:
-            tenant = self._work.pop(work)
-            self._by_tenant[tenant] -= 1
-            if not self._by_tenant[tenant]:
-                del self._by_tenant[tenant]
+    async def admit(self, model: str, priority: object) -> Route:
+        """Checks every limit, takes a place in the worker, and returns the route to the model's engines."""
+        caller = self.caller
+        try:
+            self._in_flight.check_room(caller)
+            self._in_flight.add(self.cancel_scope, caller)
+            _check_priority(caller, priority)
+            await self._quota.check(caller)
+            route = await self._router.route(caller, model)
+        except ApiError:
+            self.report.model = self._router.label(model)
+            raise
+        self.report.model = route.label
+        return route
 
-    async def idle(self, seconds: float) -> bool:
-        loop = asyncio.get_running_loop()
-        until = loop.time() + seconds
-        while self._work and loop.time() < until:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        return not self._work
+    def chat_client(self, route: Route, flush: Callable[[], Awaitable[None]] | None = None) -> ChatClient:
+        """A client whose generations count towards this ticket."""
+        return ChatClient(self._router, route, self.report, flush)
 
-    def stop_all(self) -> None:
-        for work in self._work:
-            work.stop(shutting_down())
+    async def charge(self) -> None:
+        """Charges the tokens used, once. A stream calls this before it ends, so that the next request meets them."""
+        if not self._charged:
+            self._charged, report = True, self.report
+            await self._quota.charge(self.caller, report.usage.input + report.usage.output + report.unreported_tokens)
+
+
+def _check_priority(caller: Caller, priority: object) -> None:
+    if (
+        caller.policy
+        and priority is not None
+        and not (isinstance(priority, int) and priority >= caller.policy.priority)
+    ):
+        raise invalid(
+            "priority", f"'priority' must be {caller.policy.priority} or more for this key. Lower runs sooner."
+        )
+
+
+def _as_api_error(failure: BaseException) -> ApiError:
+    if isinstance(failure, ApiError):
+        return failure
+    return internal_error() if isinstance(failure, Exception) else Cancelled()

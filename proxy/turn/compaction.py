@@ -1,18 +1,21 @@
 """Replaces a history with the model's own summary of it."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from proxy.engines.chat_request import ChatRequest
-from proxy.engines.refusals import EngineError
+from proxy.engines.errors import EngineError
 from proxy.store.backend import StoreError
 from proxy.store.keyring import Keyring
 from proxy.translation import rewrites, views
-from proxy.translation.entries import Entry, Said, Summary, from_assistant, joined, weight
-from proxy.translation.output import Output
-from proxy.translation.reply import Expectation, Reply
+from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
+from proxy.translation.entries import Entry, Message, Summary, from_assistant, joined, weight
+from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import NO_TOOLS
 from proxy.translation.transcript import Prompt, Transcript, nothing_to_answer
 from proxy.turn.generator import Generator
+from proxy.turn.prompt import PromptBuilder
 from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
 from proxy.wire.response import estimated_tokens
@@ -25,53 +28,68 @@ _ASK = (
 _SHORTEST_PIECE = 200
 
 
-def is_due(generator: Generator, reported_tokens: int) -> bool:
-    options = generator.options
+def is_due(prompt: PromptBuilder, reported_tokens: int) -> bool:
+    """Whether the history has passed a `compact_threshold` of the request."""
+    options = prompt.plan.options
     thresholds = [rule.compact_threshold for rule in options.context_management if rule.compact_threshold]
     if not thresholds:
         return False
-    characters = views.total_weight(generator.transcript) + len(options.instructions or "")
-    return max(reported_tokens, estimated_tokens(characters)) > min(thresholds) and can_shrink(generator)
+    characters = views.total_weight(prompt.transcript) + len(options.instructions or "")
+    return max(reported_tokens, estimated_tokens(characters)) > min(thresholds) and can_shrink(prompt)
 
 
-def can_shrink(generator: Generator) -> bool:
-    return any(map(from_assistant, generator.transcript.entries()))
+def can_shrink(prompt: PromptBuilder) -> bool:
+    """A history in which the model has not spoken is all request, which a summary has to keep word for word."""
+    return any(map(from_assistant, prompt.transcript.entries()))
 
 
-async def compact(generator: Generator, output: Output, keyring: Keyring, *, then_answer: bool) -> None:
-    """Adds a compaction item to the output, and puts its summary in the generator's transcript.
+async def compact(generator: Generator, keyring: Keyring, *, then_answer: bool) -> None:
+    """Adds a compaction item to the output, and puts its summary in the prompt.
 
     When the turn goes on to answer, the item also carries the system items and the user's open request, word for word:
     a client may drop everything that came before it.
     """
+    prompt, output = generator.prompt, generator.output
     if keyring.current is None:
         raise StoreError("no secret has been shared yet")
-    entries = list(generator.transcript.entries())
+    entries = list(prompt.transcript.entries())
     if not any(map(weight, entries)):
         raise nothing_to_answer()
-    request: list[Said] = []
+    request, rules = [], []
     if then_answer:
-        start = rewrites.unanswered_from(entries)
-        request = [entry for entry in entries[start:] if isinstance(entry, Said) and entry.role == "user"]
-    generator.transcript.check_pairs()
-    text = await _summarise(generator, [entry for entry in entries if not any(entry is said for said in request)])
+        request = _messages_from("user", entries[rewrites.unanswered_from(entries) :])
+        rules = [joined(message.pieces) for message in _messages_from("system", entries)]
+    prompt.transcript.check_pairs()
+    text = await _summarise(generator, [entry for entry in entries if not any(entry is kept for kept in request)])
 
-    rules = [
-        joined(entry.pieces) for entry in entries if then_answer and isinstance(entry, Said) and entry.role == "system"
-    ]
-    summary = Summary(text, rules, [piece for said in request for piece in said.pieces])
-    sealed = keyring.seal(generator.caller.tenant, "compaction", encode(summary))
+    summary = Summary(text, rules, [piece for message in request for piece in message.pieces])
+    sealed = keyring.seal(prompt.plan.caller.tenant, "compaction", encode(summary))
     item = output.open({"type": "compaction", "id": output.next_id("cmp"), "encrypted_content": sealed})
-    item.progress("response.compaction.compacting")
+    item.report_progress("response.compaction.compacting")
     output.close(item)
-    generator.extend([summary])
+    prompt.extend([summary])
+
+
+def summary_request(prompt: PromptBuilder, entries: Sequence[Entry]) -> ChatRequest:
+    """Asks for a summary of `entries` as ordinary messages, so that the model reads them as it wrote them."""
+    transcript = Transcript(prompt.style).extend([*entries, Message("user", [_ASK])])
+    return _request(prompt, transcript.prompt(prompt.plan.options.instructions))
+
+
+def _request(prompt: PromptBuilder, messages: Prompt) -> ChatRequest:
+    """The summary is for the gateway, so the caller's sampling settings do not apply."""
+    given = prompt.plan.prompt.fields
+    fields = {name: given[name] for name in ("model", "cache_salt", "priority") if name in given}
+    return ChatRequest(messages, NO_TOOLS, fields | {"stream": False})
+
+
+def _messages_from(role: str, entries: Sequence[Entry]) -> list[Message]:
+    return [entry for entry in entries if isinstance(entry, Message) and entry.role == role]
 
 
 async def _summarise(generator: Generator, entries: list[Entry]) -> str:
     try:
-        # As ordinary messages first, so that the model reads what it wrote in the form in which it wrote it.
-        transcript = Transcript(generator.style).extend([*entries, Said("user", [_ASK])])
-        return await _ask(generator, transcript.prompt(generator.options.instructions))
+        return await _ask(generator, summary_request(generator.prompt, entries))
     except EngineError as error:
         if not (error.is_overflow or error.is_about_media):
             raise
@@ -82,7 +100,7 @@ async def _summarise(generator: Generator, entries: list[Entry]) -> str:
         earlier = f"A summary of the conversation up to here:\n{summary}" if summary else None
         text = joined([earlier, f"The conversation:\n{document[start : start + size]}", _ASK])
         try:
-            summary = await _ask(generator, Prompt.of([{"role": "user", "content": text}]))
+            summary = await _ask(generator, _request(generator.prompt, Prompt.of([{"role": "user", "content": text}])))
             start += size
         except EngineError as error:
             if not error.is_overflow or size < _SHORTEST_PIECE:
@@ -91,14 +109,11 @@ async def _summarise(generator: Generator, entries: list[Entry]) -> str:
     return summary
 
 
-async def _ask(generator: Generator, prompt: Prompt) -> str:
-    """The summary is for the gateway, so the caller's sampling settings do not apply and no event is sent."""
-    fields = {name: generator.fields[name] for name in ("model", "cache_salt", "priority") if name in generator.fields}
-    unseen = Output.unseen()
-    completions = replace(generator.completions, flush=None)
-    request = ChatRequest(prompt, NO_TOOLS, fields | {"stream": False})
-    reply = await completions.generate(request, lambda: Reply(unseen, Expectation(NO_TOOLS, draft=True)))
-    if reply.cut_short == "max_output_tokens":
+async def _ask(generator: Generator, request: ChatRequest) -> str:
+    """Runs a generation that sends no event, and returns its text."""
+    output, client = OutputBuilder.discarded(), replace(generator.client, flush=None)
+    reply = await client.generate(request, lambda: ChunkAssembler(output, ReplyOptions(NO_TOOLS, draft=True)))
+    if reply.incomplete_reason == "max_output_tokens":
         # The window ended within the summary. To keep that would lose the rest in silence.
         raise EngineError(400, "context_length_exceeded", "The model's context has no room for a summary.")
     if not reply.text.strip():

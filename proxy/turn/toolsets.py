@@ -5,49 +5,62 @@ from typing import NamedTuple
 from cachetools import TTLCache
 from msgspec import Raw
 
+from proxy.history.cache import CACHE_SECONDS
 from proxy.settings import MIB
-from proxy.translation.entries import Note
+from proxy.tools.registry import ToolRegistry
+from proxy.translation.entries import ControlItem
 from proxy.translation.toolset import Toolset, current_tools
 from proxy.wire import items
 from proxy.wire.codec import encode, load, validate
 from proxy.wire.errors import invalid
-from proxy.wire.tools import TOOLS, McpTool, echoed
+from proxy.wire.tools import HostedDeclaration, echoed_tools
 
 MAX_TOOLS = 4096
 _CAPACITY = 8 * MIB
 _DECLARING = (items.AdditionalTools, items.ToolSearchOutput, items.ConfigurationUpdate)
 
 
-class Declared(NamedTuple):
-    toolset: Toolset
+class DeclaredTools(NamedTuple):
+    """The tools of a turn, from its `tools` and from the items of its history that add or remove some."""
+
+    client: Toolset
+    """Those that the client runs."""
+    hosted: list[HostedDeclaration]
+    """Those that the gateway runs."""
     echo: Raw
-    mcp: list[McpTool]
+    """`tools` as the Response shows it."""
 
 
-_NONE = Declared(Toolset([]), Raw(b"[]"), [])
+_NONE = DeclaredTools(Toolset([]), [], Raw(b"[]"))
 
 
-class Toolsets:
-    def __init__(self) -> None:
-        self._known: TTLCache[object, tuple[Declared, int]] = TTLCache(_CAPACITY, 900, getsizeof=lambda kept: kept[1])
+class ToolsetCache:
+    """Parses `tools`, and keeps the result for the tenant's next request."""
 
-    def forget_expired(self) -> None:
-        self._known.expire()
+    def __init__(self, registry: ToolRegistry) -> None:
+        self._adapter = registry.tools_adapter
+        self._known: TTLCache[object, tuple[DeclaredTools, int]] = TTLCache(
+            _CAPACITY, CACHE_SECONDS, getsizeof=lambda kept: kept[1]
+        )
 
-    def of(self, tenant: str, sent: bytes, notes: tuple[Note, ...]) -> Declared:
-        notes = tuple(note for note in notes if isinstance(note.item, _DECLARING))
-        if sent == b"[]" and not notes:
+    def parse(self, tenant: str, sent: bytes, control_items: tuple[ControlItem, ...]) -> DeclaredTools:
+        declaring = tuple(control for control in control_items if isinstance(control.item, _DECLARING))
+        if sent == b"[]" and not declaring:
             return _NONE
-        key = (tenant, sent, notes)
+        key = (tenant, sent, declaring)
         if kept := self._known.get(key):
             return kept[0]
         given = load(sent, "tools")
         if isinstance(given, list) and len(given) > MAX_TOOLS:
             raise invalid("tools", f"'tools' has more than {MAX_TOOLS} entries.")
-        tools = validate(TOOLS, given, "tools")
-        mcp = [tool for tool in tools if isinstance(tool, McpTool)]
-        declared = Declared(Toolset(current_tools(tools, notes)), Raw(encode(echoed(given))), mcp)
-        size = len(sent) + len(declared.toolset.offer("auto").encoded) + 1024
-        if not mcp and size <= _CAPACITY:  # An MCP tool's credentials do not outlive its turn.
+        tools = validate(self._adapter, given, "tools")
+        hosted = [tool for tool in tools if isinstance(tool, HostedDeclaration)]
+        toolset = Toolset(current_tools(tools, declaring))
+        declared = DeclaredTools(toolset, hosted, Raw(encode(echoed_tools(given, tools))))
+        size = len(sent) + len(toolset.allowed_tools("auto").encoded) + 1024
+        if size <= _CAPACITY and not any(tool.holds_credentials for tool in hosted):
             self._known[key] = declared, size
         return declared
+
+    def expire(self) -> None:
+        self._known.expire()

@@ -19,7 +19,7 @@ class Caller(Struct):
     policy: TenantSettings | None = None
     credentials: Headers = ()
     """For engines that have no key of their own. Never stored."""
-    vouched: bool = True
+    authenticated: bool = True
     """False until an engine has accepted the credentials, where it is the engine that judges them."""
     trace: Headers = ()
     request_id: str = ""
@@ -27,7 +27,7 @@ class Caller(Struct):
     """In middleware mode, the request that the inner app's requests are modelled on."""
 
     @property
-    def least_priority(self) -> int:
+    def default_priority(self) -> int:
         """What a request that names no priority must be given: an engine's default of 0 may be more than its due."""
         return max(self.policy.priority, 0) if self.policy else 0
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from proxy.wire.codec import UNREADABLE, Json, tidied
+from proxy.wire.codec import DECODE_ERRORS, Json, to_strict_json
 
 MAX_CHUNK = 64 * 1024 * 1024
 
@@ -76,21 +76,21 @@ class Chunk(Struct, gc=False):
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
-class BrokenAnswer(Exception):
+class MalformedReply(Exception):
     """What the engine sent is not a whole answer. The text says why."""
 
 
 def read_chunk(document: bytes) -> Chunk | None:
     try:
         return _decode_chunk(document)
-    except UNREADABLE:
+    except DECODE_ERRORS:
         try:
-            return _decode_chunk(tidied(document.decode(errors="replace")))
-        except UNREADABLE:
+            return _decode_chunk(to_strict_json(document.decode(errors="replace")))
+        except DECODE_ERRORS:
             return None
 
 
-class Lines:
+class LineSplitter:
     """Cuts a byte stream at line feeds, and nowhere else: U+2028 and its like are text."""
 
     __slots__ = ("_unfinished",)
@@ -107,7 +107,7 @@ class Lines:
         if rest:
             self._unfinished += rest
             if len(self._unfinished) > MAX_CHUNK:
-                raise BrokenAnswer(f"it sent a line of over {MAX_CHUNK} bytes")
+                raise MalformedReply(f"it sent a line of over {MAX_CHUNK} bytes")
         return lines
 
     def rest(self) -> bytes:
@@ -118,7 +118,7 @@ class ChunkReader:
     __slots__ = ("_lines", "_partial", "done")
 
     def __init__(self) -> None:
-        self._lines = Lines()
+        self._lines = LineSplitter()
         self._partial = b""  # SSE lets one event span several data lines.
         self.done = False
 
@@ -134,4 +134,4 @@ class ChunkReader:
                 else:
                     self._partial = document.strip()
             elif self._partial and not line.strip():
-                raise BrokenAnswer("it sent something that is no chat completion chunk")
+                raise MalformedReply("it sent something that is no chat completion chunk")

@@ -4,7 +4,7 @@ import json
 import re
 from codecs import BOM_UTF8
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -13,11 +13,10 @@ from pydantic_core import from_json
 
 from proxy.wire.errors import ApiError, invalid, missing, quoted
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_NESTING = 200  # Where `from_json` stops.
-UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
+DECODE_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 
 _ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>u[dD][89a-fA-F]..))")
 
@@ -27,25 +26,25 @@ split_array = msgspec.json.Decoder(list[Raw]).decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def mended(document: bytes) -> bytes:
+def replace_lone_surrogates(document: bytes) -> bytes:
     """The same JSON with U+FFFD for each lone surrogate: JavaScript writes those, and fast parsers refuse them."""
     return _ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], document)
 
 
-def tidied(text: str) -> bytes:
+def to_strict_json(text: str) -> bytes:
     """JSON as a model or a lax encoder wrote it, with raw newlines, NaN or lone surrogates, made strict."""
-    return mended(json.dumps(json.loads(text, strict=False, parse_constant=lambda _: None)).encode())
+    return replace_lone_surrogates(json.dumps(json.loads(text, strict=False, parse_constant=lambda _: None)).encode())
 
 
 def split_object(body: bytes) -> dict[str, Raw]:
     """The members of a request, still encoded, so that the large ones need not be parsed."""
-    with suppress(*UNREADABLE):
+    with suppress(*DECODE_ERRORS):
         return _split_object(body)
     try:
-        return _split_object(mended(body.removeprefix(BOM_UTF8)))
+        return _split_object(replace_lone_surrogates(body.removeprefix(BOM_UTF8)))
     except msgspec.ValidationError:
         raise invalid(None, "The request must be a JSON object.", "invalid_json") from None
-    except UNREADABLE as error:
+    except DECODE_ERRORS as error:
         raise _unreadable(None, error) from None
 
 
@@ -63,16 +62,16 @@ def load(document: Raw | bytes, param: str) -> Any:
 def is_object(text: str) -> bool:
     try:
         _split_object(text)
-    except UNREADABLE:
+    except DECODE_ERRORS:
         return False
     return True
 
 
-def loose_value(text: str) -> Any:
+def parse_leniently(text: str) -> Any:
     """What a model meant as JSON, raw newlines and all, or None."""
     try:
-        return from_json(tidied(text))
-    except UNREADABLE:
+        return from_json(to_strict_json(text))
+    except DECODE_ERRORS:
         return None
 
 
@@ -82,7 +81,7 @@ def _unreadable(param: str | None, error: BaseException) -> ApiError:
     return invalid(param, f"The request is not valid JSON: {error}.", "invalid_json")
 
 
-def validate(adapter: TypeAdapter[T], value: Any, param: str = "", first_index: int = 0) -> T:
+def validate[T](adapter: TypeAdapter[T], value: Any, param: str = "", first_index: int = 0) -> T:
     """`first_index` is where `value` starts, when it is a slice of the list at `param`."""
     try:
         return adapter.validate_python(value)

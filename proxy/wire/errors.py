@@ -6,6 +6,11 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class ApiError(Exception):
+    """A failure as the API reports it: an HTTP status, and the fields of OpenAI's error envelope."""
+
+    limit: str | None = None
+    """The limit that refused the request, if one did."""
+
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, retry_after: int | str | None = None
     ) -> None:
@@ -27,6 +32,23 @@ class Cancelled(ApiError):
 
     def __init__(self) -> None:
         super().__init__(499, "cancelled", "The response was cancelled.")
+
+
+class ShuttingDown(ApiError):
+    """The worker is stopping, so it takes no new work and ends what is left."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "shutting_down", "This gateway is shutting down. Send the request again.", retry_after=1)
+
+
+class LimitExceeded(ApiError):
+    """A refusal for load. `limit` names the setting that was hit, for the log."""
+
+    def __init__(
+        self, limit: str, message: str, *, retry_after: int, status: int = 429, code: str = "rate_limit_exceeded"
+    ) -> None:
+        super().__init__(status, code, message, retry_after=retry_after)
+        self.limit = limit
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AliasChoices, AliasPath, Field, TypeAdapter
+from pydantic import AliasChoices, AliasPath, Field
 
 from proxy.wire.codec import Json
-from proxy.wire.request import Reasoning, Text
+from proxy.wire.request import ReasoningOptions, TextOptions
 from proxy.wire.tagged import tagged
 from proxy.wire.tools import ClientTool, ToolReference
 
@@ -176,8 +176,8 @@ class ToolUpdate:
 
 @dataclass(slots=True)
 class ConfigurationUpdate:
-    reasoning: Reasoning | None = None
-    text: Text | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
     tools: ToolUpdate | None = None
 
 
@@ -193,59 +193,18 @@ class CompactionTrigger:
 
 
 @dataclass(slots=True)
-class ListedTool:
-    name: str
-    input_schema: Json | None = None
-    description: str | None = None
-    annotations: Json | None = None
+class ForeignCall:
+    """What a hosted tool of another provider did. No model here can use it, so it adds nothing to the prompt."""
 
 
-@dataclass(slots=True)
-class McpListing:
-    server_label: str
-    tools: list[ListedTool] | None = None
-    id: str | None = None
-    error: Any = None
-
-
-@dataclass(slots=True)
-class McpCall:
-    server_label: str
-    name: str
-    arguments: str | None = None
-    id: str | None = None
-    output: str | None = None
-    error: Any = None
-    approval_request_id: str | None = None
-
-
-@dataclass(slots=True)
-class McpApprovalRequest:
-    id: str
-    server_label: str
-    name: str
-    arguments: str
-
-
-@dataclass(slots=True)
-class McpApprovalResponse:
-    approval_request_id: str
-    approve: bool
-    reason: str | None = None
-
-
-@dataclass(slots=True)
-class HostedCall:
-    """Something that another provider's own tool did. No model here can use it."""
-
-
-_HOSTED = """
+# Registering a hosted tool for one of these types takes that type off the list.
+_FOREIGN_CALLS = """
     clock_call clock_call_output code_interpreter_call computer_call computer_call_output current_time_reminder
     file_search_call image_generation_call program program_output reasoning_deadline video_metadata_call
     video_metadata_call_output video_read_call video_read_call_output web_search_call
     """
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "local_shell_call_output", "apply_patch_call_output")
-_ITEMS = {
+ITEM_TYPES = {
     "message": Message,
     "agent_message": AgentMessage,
     "reasoning": ReasoningItem,
@@ -258,39 +217,27 @@ _ITEMS = {
     "configuration_update": ConfigurationUpdate,
     "compaction": Compaction,
     "compaction_trigger": CompactionTrigger,
-    "mcp_list_tools": McpListing,
-    "mcp_call": McpCall,
-    "mcp_approval_request": McpApprovalRequest,
-    "mcp_approval_response": McpApprovalResponse,
-    **dict.fromkeys(_HOSTED.split(), HostedCall),
+    **dict.fromkeys(_FOREIGN_CALLS.split(), ForeignCall),
 }
+"""The class of each item `type`, but for those that hosted tools register."""
 
-if TYPE_CHECKING:
-    Item = (
-        Message
-        | AgentMessage
-        | ReasoningItem
-        | NamedCall
-        | BuiltinCall
-        | ToolOutput
-        | ShellOutput
-        | ToolSearchOutput
-        | AdditionalTools
-        | ConfigurationUpdate
-        | Compaction
-        | CompactionTrigger
-        | McpListing
-        | McpCall
-        | McpApprovalRequest
-        | McpApprovalResponse
-        | HostedCall
-    )
-else:
-    Item = tagged(_ITEMS)
+type Item = (
+    Message
+    | AgentMessage
+    | ReasoningItem
+    | NamedCall
+    | BuiltinCall
+    | ToolOutput
+    | ShellOutput
+    | ToolSearchOutput
+    | AdditionalTools
+    | ConfigurationUpdate
+    | Compaction
+    | CompactionTrigger
+    | ForeignCall
+)
 
-ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Item])
-
-_TELLTALES = {
+_TYPE_BY_KEY = {
     "role": "message",
     "arguments": "function_call",
     "output": "function_call_output",
@@ -307,5 +254,5 @@ def fill_type(item: Any) -> Any:
     if not isinstance(item, dict):
         return None
     if not item.get("type"):
-        item["type"] = next((kind for key, kind in _TELLTALES.items() if item.get(key) is not None), None)
+        item["type"] = next((kind for key, kind in _TYPE_BY_KEY.items() if item.get(key) is not None), None)
     return item["type"]

@@ -51,7 +51,7 @@ _REFUSED = {
 
 
 @dataclass(slots=True)
-class Reasoning:
+class ReasoningOptions:
     effort: Effort | None = None
     summary: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
@@ -66,7 +66,7 @@ class TextFormat(BaseModel):
 
 
 @dataclass(slots=True)
-class Text:
+class TextOptions:
     format: TextFormat | None = None
     verbosity: str | None = None
 
@@ -97,8 +97,8 @@ class Options(BaseModel):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     max_tool_calls: NonNegativeInt | None = None
-    text: Text | None = None
-    reasoning: Reasoning | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
     max_output_tokens: PositiveInt | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -120,17 +120,14 @@ class Options(BaseModel):
     prompt_cache_retention: str | None = None
 
     @property
-    def only_warms_up(self) -> bool:
+    def is_warm_up(self) -> bool:
         return not self.generate or bool(self.prewarm)
-
-    def tool_call_bound(self, default: int) -> int:
-        return default if self.max_tool_calls is None else self.max_tool_calls
 
 
 _OPTIONS = TypeAdapter(Options)
 
 
-class Request(Struct):
+class ResponseRequest(Struct):
     """`input` and `tools` stay encoded: an agent sends them again each turn, and what was seen is not parsed twice."""
 
     options: Options
@@ -139,7 +136,7 @@ class Request(Struct):
     engine_fields: Json
 
 
-def parse_request(members: dict[str, Raw]) -> Request:
+def parse_request(members: dict[str, Raw]) -> ResponseRequest:
     given = {name: load(member, name) for name, member in members.items() if name not in ("input", "tools")}
     given = {name: value for name, value in given.items() if value is not None}
     if refused := _REFUSED.keys() & given.keys():
@@ -152,7 +149,7 @@ def parse_request(members: dict[str, Raw]) -> Request:
     if options.background and not options.store:
         raise invalid("store", "A background response has to be stored: leave 'store' out, or set it to true.")
     engine_fields: dict[str, Any] = {name: value for name, value in given.items() if name in ENGINE_FIELDS}
-    return Request(options, _array(members.get("input")), _array(members.get("tools")), engine_fields)
+    return ResponseRequest(options, _array(members.get("input")), _array(members.get("tools")), engine_fields)
 
 
 def _array(member: Raw | None) -> bytes:

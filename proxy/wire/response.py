@@ -7,12 +7,12 @@ from msgspec import Raw, Struct
 from proxy.wire.chat import ChatUsage, TokenDetails
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError, Cancelled
-from proxy.wire.request import Reasoning, Request, Text
+from proxy.wire.request import ReasoningOptions, ResponseRequest, TextOptions
 from proxy.wire.tools import echoed_choice
 
 _CODES = {429: "rate_limit_exceeded"}
 _NO_DETAILS = TokenDetails()
-_NO_REASONING = Reasoning()
+_NO_REASONING = ReasoningOptions()
 
 
 def estimated_tokens(characters: int) -> int:
@@ -47,7 +47,7 @@ class Usage(Struct):
         }
 
 
-def new_response(response_id: str, request: Request, model: str, tools: Raw) -> Json:
+def new_response(response_id: str, request: ResponseRequest, model: str, tools: Raw) -> Json:
     """The fields that may be large are encoded here, once for all the events that repeat them."""
     options = request.options
     reasoning = options.reasoning or _NO_REASONING
@@ -95,7 +95,7 @@ def new_response(response_id: str, request: Request, model: str, tools: Raw) -> 
     return response
 
 
-def _echoed_text(text: Text | None) -> Json:
+def _echoed_text(text: TextOptions | None) -> Json:
     shown: Json = {"format": {"type": "text"}}
     if text and (form := text.format):
         shown["format"] = {"type": form.type}
@@ -111,16 +111,18 @@ def _echoed_text(text: Text | None) -> Json:
     return shown
 
 
-def conclude(response: Json, cut_short: str | None) -> None:
-    if cut_short:
-        response |= {"status": "incomplete", "incomplete_details": {"reason": cut_short}}
-    else:
-        response |= {"status": "completed", "completed_at": int(time.time())}
+def finished(response: Json, incomplete_reason: str | None) -> Json:
+    """The Response once its model has answered: `completed`, or `incomplete` if there is a reason."""
+    if incomplete_reason:
+        return response | {"status": "incomplete", "incomplete_details": {"reason": incomplete_reason}}
+    return response | {"status": "completed", "completed_at": int(time.time())}
 
 
-def conclude_with(response: Json, error: ApiError) -> None:
-    response |= {"status": "cancelled", "completed_at": None, "incomplete_details": None}
-    if not isinstance(error, Cancelled):
-        # Clients choose whether to retry by these two codes. The `error` event has the exact one.
-        code = "server_error" if error.status >= 500 else _CODES.get(error.status, error.code)
-        response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+def failed(response: Json, error: ApiError) -> Json:
+    """The Response once `error` has ended it: `failed`, or `cancelled`."""
+    response = response | {"status": "cancelled", "completed_at": None, "incomplete_details": None}
+    if isinstance(error, Cancelled):
+        return response
+    # Clients choose whether to retry by these two codes. The `error` event has the exact one.
+    code = "server_error" if error.status >= 500 else _CODES.get(error.status, error.code)
+    return response | {"status": "failed", "error": {"code": code, "message": error.message}}

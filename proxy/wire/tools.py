@@ -1,9 +1,9 @@
 """Tool declarations and `tool_choice`, as clients send them."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, StringConstraints, TypeAdapter
+from pydantic import Field
 
 from proxy.wire.codec import Json
 from proxy.wire.tagged import tagged
@@ -73,34 +73,22 @@ class WebSearch:
     """Stock clients send it unasked, so it is accepted and left out."""
 
 
-@dataclass(slots=True)
-class McpFilter:
-    tool_names: list[str] | None = None
-    read_only: bool | None = None
+class HostedDeclaration:
+    """The base of an entry of `tools` that the gateway runs itself."""
+
+    __slots__ = ()
+
+    @property
+    def holds_credentials(self) -> bool:
+        """Whether it has a secret of the caller's, which must not outlive the turn."""
+        return False
+
+    def redactions(self) -> Json:
+        """The fields that the Response echoes in place of those that were sent."""
+        return {}
 
 
-@dataclass(slots=True)
-class McpApprovals:
-    always: McpFilter | None = None
-    never: McpFilter | None = None
-
-
-HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
-HeaderValue = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]*$")]
-
-
-@dataclass(slots=True)
-class McpTool:
-    server_label: Name
-    server_url: str
-    server_description: str | None = None
-    allowed_tools: list[str] | McpFilter | None = None
-    require_approval: Literal["always", "never"] | McpApprovals | None = None
-    authorization: HeaderValue | None = field(default=None, repr=False)
-    headers: dict[HeaderName, HeaderValue] | None = field(default=None, repr=False)
-
-
-_CLIENT_TOOLS = {
+CLIENT_TOOL_TYPES = {
     "function": FunctionTool,
     "custom": CustomTool,
     "namespace": Namespace,
@@ -109,20 +97,18 @@ _CLIENT_TOOLS = {
     **dict.fromkeys(WEB_SEARCH, WebSearch),
 }
 
-# Input items are stored and an MCP tool holds credentials, so only the request's own `tools` may declare one.
+# Input items are stored and a hosted tool may hold credentials, so only the request's own `tools` may declare one.
 if TYPE_CHECKING:
     ClientTool = FunctionTool | CustomTool | Namespace | BuiltinTool | ToolSearch | WebSearch
-    RequestTool = ClientTool | McpTool
 else:
-    ClientTool = tagged(_CLIENT_TOOLS, lambda _: "function")
-    RequestTool = tagged(_CLIENT_TOOLS | {"mcp": McpTool}, lambda _: "function")
+    ClientTool = tagged(CLIENT_TOOL_TYPES, lambda _: "function")
 
-TOOLS: TypeAdapter[list[RequestTool]] = TypeAdapter(list[RequestTool])
+type RequestTool = ClientTool | HostedDeclaration
 
 
 @dataclass(slots=True)
 class ToolReference:
-    """Names a tool, or all the tools of a namespace or an MCP server."""
+    """Names a tool, or all the tools of a namespace or a server."""
 
     type: str
     name: str | None = None
@@ -136,25 +122,28 @@ class ToolChoice(ToolReference):
     tools: list[ToolReference] | None = None
 
 
-def echoed(tools: list[Json]) -> list[Json]:
-    """Validated `tools` as a Response shows them: every required key present, and no credential."""
+def echoed_tools(sent: list[Json], parsed: list[RequestTool]) -> list[Json]:
+    """`tools` as a Response shows them: with every required key, and with no credential."""
     shown = []
-    for tool in tools:
-        kind = tool.get("type") or "function"
-        changes: dict[str, Any] = {}
-        if kind == "function":
-            changes = {"type": kind} | {key: tool.get(key) for key in ("description", "parameters", "strict")}
-        elif kind == "namespace":
-            changes = {"tools": [child | {"type": child.get("type") or "function"} for child in tool["tools"]]}
-        elif kind == "mcp":
-            changes = {"server_url": tool["server_url"].partition("?")[0], "authorization": None, "headers": None}
-        if kind not in WEB_SEARCH:
-            shown.append(tool | changes)
+    for fields, tool in zip(sent, parsed, strict=True):
+        changes: Json = {}
+        match tool:
+            case WebSearch():
+                continue
+            case FunctionTool():
+                changes = {"type": "function"} | {
+                    key: fields.get(key) for key in ("description", "parameters", "strict")
+                }
+            case Namespace():
+                changes = {"tools": [child | {"type": child.get("type") or "function"} for child in fields["tools"]]}
+            case HostedDeclaration():
+                changes = tool.redactions()
+        shown.append(fields | changes)
     return shown
 
 
 def echoed_choice(choice: str | ToolReference) -> str | Json:
-    """Only the keys that are read: some clients name an MCP server by its whole declaration, credentials and all."""
+    """Only the keys that are read: some clients name a server by its whole declaration, credentials and all."""
     if isinstance(choice, str):
         return choice
     shown = {key: value for key in ("type", "name", "namespace", "server_label") if (value := getattr(choice, key))}

@@ -2,11 +2,16 @@
 
 from importlib.resources import files
 
-from proxy.edge.exchange import Exchange, Handler
+from starlette import responses
+
+from proxy.edge.endpoint import Handler
+from proxy.edge.gateway import Gateway
+from proxy.edge.handlers.responses import address_of
 from proxy.edge.inspect.prompts import prompt_view
 from proxy.edge.inspect.timeline import timeline
-from proxy.edge.responses import address_of
-from proxy.wire.codec import Json, encode
+from proxy.edge.request import Request
+from proxy.edge.response import Response, json_response
+from proxy.wire.codec import Json
 from proxy.wire.errors import not_found
 
 FILES = {
@@ -14,41 +19,39 @@ FILES = {
     **{f"/inspect/{name}": name for name in ("page.css", "elements.js", "timeline.js", "prompt.js", "page.js")},
 }
 
-_MEDIA_TYPES = {"html": b"text/html", "css": b"text/css", "js": b"text/javascript"}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 # Trusted Types makes the browser refuse to parse any string as markup, whatever the scripts come to do.
 _POLICY = (
-    b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "
-    b"form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_GUARDS = (
-    (b"content-security-policy", _POLICY),
-    (b"x-content-type-options", b"nosniff"),
-    (b"referrer-policy", b"no-referrer"),
-    (b"cache-control", b"no-store"),
-)
+_SECURITY_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-store",
+}
 
 
 def handler_for(name: str) -> Handler:
+    """The handler that serves one of the page's files."""
     body = (files(__package__) / "static" / name).read_bytes()
-    headers = [(b"content-type", _MEDIA_TYPES[name.rpartition(".")[2]] + b"; charset=utf-8"), *_GUARDS]
 
-    async def handle(exchange: Exchange) -> None:
-        await exchange.reply(body, 200, headers)
+    async def serve_file(request: Request, gateway: Gateway) -> Response:
+        return responses.Response(body, headers=_SECURITY_HEADERS, media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
 
-    return handle
-
-
-async def turns(exchange: Exchange) -> None:
-    address = address_of(exchange, await exchange.verified())
-    await _reply(exchange, await timeline(exchange.services, address))
+    return serve_file
 
 
-async def prompt(exchange: Exchange) -> None:
-    caller = await exchange.verified()
-    await _reply(exchange, await prompt_view(exchange.services, caller, address_of(exchange, caller)))
+async def turns(request: Request, gateway: Gateway) -> Response:
+    return _view_response(request, await timeline(gateway.store.backend, address_of(request)))
 
 
-async def _reply(exchange: Exchange, view: Json | None) -> None:
+async def prompt(request: Request, gateway: Gateway) -> Response:
+    return _view_response(request, await prompt_view(gateway, request.caller, address_of(request)))
+
+
+def _view_response(request: Request, view: Json | None) -> Response:
     if view is None:
-        raise not_found("response", exchange.path("id"))
-    await exchange.reply(encode(view), 200, [(b"content-type", b"application/json"), *_GUARDS])
+        raise not_found("response", request.path_param("id"))
+    return json_response(view, headers=_SECURITY_HEADERS)

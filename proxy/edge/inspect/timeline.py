@@ -4,27 +4,27 @@ import asyncio
 
 from msgspec import Raw
 
-from proxy.history.history import is_whole
-from proxy.history.reader import BATCH
-from proxy.store.backend import Row, Walk
+from proxy.history.item_reader import BATCH
+from proxy.store.backend import Ancestry, Backend, Row
 from proxy.store.records import Items, TurnRecord, unpack, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, newest_status, status_of
-from proxy.turn.services import Services
 from proxy.wire.codec import Json
 
 
-async def ancestry(services: Services, address: Address) -> Walk | None:
-    """None unless the response itself is there."""
-    walk = await services.store.backend.walk(address.tree, address.response, ())
+async def ancestry(backend: Backend, address: Address) -> Ancestry | None:
+    """The rows from a response back to its root, whole or not. Returns None unless the response itself is there."""
+    walk = await backend.walk(address.partition, address.response, ())
     return None if newest_status(walk) in (None, DELETED) else walk
 
 
-async def timeline(services: Services, address: Address) -> Json | None:
-    if (walk := await ancestry(services, address)) is None:
+async def timeline(backend: Backend, address: Address) -> Json | None:
+    if (walk := await ancestry(backend, address)) is None:
         return None
     # A conversation's rows hold only items. The turn that added them, if one did, has a row of its own.
-    item_keys = [key for key, _ in walk.rows if key == Address.of_row(address.tree, key).items]
-    owners = await _read(services, address.tree, [Address.of_row(address.tree, key).response for key in item_keys])
+    item_keys = [key for key, _ in walk.rows if key == Address.of_row(address.partition, key).items]
+    owners = await _read(
+        backend, address.partition, [Address.of_row(address.partition, key).response for key in item_keys]
+    )
     owner_of = dict(zip(item_keys, owners, strict=True))
     steps = []
     for count, (key, row) in enumerate(reversed(walk.rows), 1):
@@ -32,12 +32,12 @@ async def timeline(services: Services, address: Address) -> Json | None:
         if not count % BATCH:
             await asyncio.sleep(0)
     text_keys = list({key for step in steps for key in step.get("shared", {}).values()})
-    texts = zip(text_keys, await _read(services, address.tree, text_keys), strict=True)
-    return {"whole": is_whole(walk), "steps": steps, "texts": {key: Raw(unpack(row.data)) for key, row in texts if row}}
+    texts = zip(text_keys, await _read(backend, address.partition, text_keys), strict=True)
+    return {"whole": walk.is_whole, "steps": steps, "texts": {key: Raw(unpack(row.data)) for key, row in texts if row}}
 
 
-async def _read(services: Services, tree: str, keys: list[str]) -> list[Row | None]:
-    return await services.store.backend.read([(tree, key) for key in keys]) if keys else []
+async def _read(backend: Backend, partition: str, keys: list[str]) -> list[Row | None]:
+    return await backend.read([(partition, key) for key in keys]) if keys else []
 
 
 def _step(row: Row, owner: Row | None) -> Json:

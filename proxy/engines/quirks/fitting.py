@@ -1,4 +1,4 @@
-"""Fits a request to one engine: `fit` by what is known beforehand, and `concede` by what it has just refused."""
+"""Fits a request to one engine, by what is known of it beforehand and by what it has just refused."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import Engine
-from proxy.engines.refusals import EngineError
+from proxy.engines.errors import EngineError
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json, encode
 
@@ -29,10 +29,10 @@ def fit(request: ChatRequest, engine: Engine, caller: Caller) -> ChatRequest:
         effort in _REFUSED_EFFORTS.get(kind, ()) or "gpt-oss" in fields["model"].lower()
     ):
         request = request.changed(reasoning_effort=_NEARER_EFFORT[effort])
-    if kind == "llama.cpp" and request.offer.tools:
+    if kind == "llama.cpp" and request.allowed_tools.tools:
         if fields.get("logprobs"):
             request = request.changed(stream=False)
-        if re.search(rb'"m(?:ax|in)(?:Length|Items)":\d{4}', request.offer.encoded):
+        if re.search(rb'"m(?:ax|in)(?:Length|Items)":\d{4}', request.allowed_tools.encoded):
             request = replace(request, tools=_relaxed_tools(request, _is_huge_bound))
     return request
 
@@ -49,7 +49,7 @@ def refuses_salt(engine: Engine, error: EngineError) -> bool:
     return engine.kind == "generic" and error.status == 400 and "cache_salt" in error.message
 
 
-def concede(request: ChatRequest, engine: Engine, error: EngineError) -> ChatRequest | None:
+def downgrade_request(request: ChatRequest, engine: Engine, error: EngineError) -> ChatRequest | None:
     """A request that the engine may take where it refused this one. Each concession can be made only so often."""
     fields, message = request.fields, error.message.lower()
     if error.is_overflow:
@@ -65,11 +65,11 @@ def concede(request: ChatRequest, engine: Engine, error: EngineError) -> ChatReq
     for name in ("parallel_tool_calls", "tool_choice"):  # The gateway enforces these by itself.
         if name in fields and name in message:
             return request.changed(**{name: None})
-    if request.offer.tools and re.search(
+    if request.allowed_tools.tools and re.search(
         r"grammar|generate parser|schema conversion|repetitions|initialize samplers", message
     ):
         for unwanted in (_is_huge_bound, _is_constraint, _is_not_basic):
-            if (tools := _relaxed_tools(request, unwanted)) != (request.tools or request.offer.declarations):
+            if (tools := _relaxed_tools(request, unwanted)) != (request.tools or request.allowed_tools.declarations):
                 return replace(request, tools=tools)
     return None
 
@@ -115,5 +115,5 @@ def _relaxed_tools(request: ChatRequest, unwanted: Callable[[str, Any], bool]) -
                 kept[keyword] = relaxed({} if value is True and keyword == "items" else value)
         return kept
 
-    functions = (tool["function"] for tool in request.tools or request.offer.declarations)
+    functions = (tool["function"] for tool in request.tools or request.allowed_tools.declarations)
     return [{"type": "function", "function": f | {"parameters": relaxed(f["parameters"])}} for f in functions]

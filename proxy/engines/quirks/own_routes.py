@@ -5,7 +5,7 @@ from typing import Any
 
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import Engine
-from proxy.engines.refusals import EngineError
+from proxy.engines.errors import EngineError
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json, decode
 
@@ -40,7 +40,7 @@ async def _ollama_context_length(engine: Engine, model: str, caller: Caller) -> 
     return int(found[1]) if found else _DEFAULT_OLLAMA_CONTEXT
 
 
-async def refuse_silent_loss(engine: Engine, request: ChatRequest, body: list[bytes], caller: Caller) -> None:
+async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list[bytes], caller: Caller) -> None:
     """Ollama answers 200 when it has dropped old messages, or the images that a text model cannot see.
 
     Only its native route can be told to refuse an overflow, so that is asked first. The prompt that it reads for this
@@ -57,7 +57,7 @@ async def refuse_silent_loss(engine: Engine, request: ChatRequest, body: list[by
     question = {
         "model": request.fields["model"],
         "messages": [_for_ollama(message) for message in request.prompt.messages],
-        "tools": request.offer.declarations,
+        "tools": request.allowed_tools.declarations,
         "stream": False,
         "truncate": False,
         "options": {"num_predict": 1},
@@ -65,7 +65,7 @@ async def refuse_silent_loss(engine: Engine, request: ChatRequest, body: list[by
     try:
         await engine.ask("/api/chat", caller, question)
     except EngineError as error:
-        if error.is_overflow or error.movable:
+        if error.is_overflow or error.retryable:
             raise
 
 
@@ -85,8 +85,8 @@ async def count_tokens(engine: Engine, request: ChatRequest, caller: Caller) -> 
         return None
     question = {name: value for name, value in request.fields.items() if name in _SHAPING_FIELDS}
     question["messages"] = request.prompt.messages
-    if request.offer.tools:
-        question["tools"] = request.tools or request.offer.declarations
+    if request.allowed_tools.tools:
+        question["tools"] = request.tools or request.allowed_tools.declarations
     for path, field in _COUNTING_ROUTES:
         if type(count := (await _ask_if_it_can(engine, path, caller, question)).get(field)) is int:
             return count
@@ -105,7 +105,7 @@ async def _ask_if_it_can(engine: Engine, path: str, caller: Caller, question: Js
     try:
         answer = await engine.ask(path, caller, question)
     except EngineError as error:
-        if error.movable or error.status in (401, 403):
+        if error.retryable or error.status in (401, 403):
             raise
         return {}
     return answer if isinstance(answer, dict) else {}

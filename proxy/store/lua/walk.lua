@@ -1,15 +1,15 @@
--- Backend.walk. KEYS[1] is the tree's prefix. ARGV[1] is the start, and ARGV[2] the stops, with spaces between.
+-- Backend.walk. KEYS[1] is the partition's prefix. ARGV[1] is the start, and ARGV[2] the stops, with spaces between.
 -- Returns the version, the stop that was reached, and then five values for each row.
-local tree, name, stops = KEYS[1], ARGV[1], {}
+local prefix, name, stops = KEYS[1], ARGV[1], {}
 for stop in string.gmatch(ARGV[2], '%S+') do stops[stop] = true end
 
-local found, size = {redis.call('HGET', tree .. 'version', 's') or '', ''}, 2
+local found, size = {redis.call('HGET', prefix .. 'version', 's') or '', ''}, 2
 while name ~= '' do
   if stops[name] then
-    if redis.call('EXISTS', tree .. name) == 1 then found[2] = name end
+    if redis.call('EXISTS', prefix .. name) == 1 then found[2] = name end
     break
   end
-  local row = redis.call('HMGET', tree .. name, 's', 'd', 'p', 'u')
+  local row = redis.call('HMGET', prefix .. name, 's', 'd', 'p', 'u')
   if not row[1] then break end
   found[size + 1] = name
   for index = 1, 4 do found[size + 1 + index] = row[index] end

@@ -1,0 +1,100 @@
+"""Starts background turns, and runs them in this worker."""
+
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from proxy.background.log_writer import LogWriter
+from proxy.background.queue import BackgroundQueue
+from proxy.background.takeover import end_turn
+from proxy.store.backend import StoreError
+from proxy.store.jobs import Claim, RestartRecord
+from proxy.store.turns import Address
+from proxy.translation.events import EventBuffer
+from proxy.turn.admission import Admission, Ticket
+from proxy.turn.plan import Planner, TurnPlan
+from proxy.turn.resources import TurnResources
+from proxy.turn.state import State
+from proxy.turn.turn import Turn, emit_opening_events
+from proxy.wire.caller import Caller
+from proxy.wire.errors import ApiError, Cancelled
+from proxy.wire.request import ResponseRequest
+from proxy.wire.sse import EventChunk
+
+
+class Job(NamedTuple):
+    """A background turn that is in the store, and that this worker owns."""
+
+    plan: TurnPlan
+    ticket: Ticket
+    claim: Claim
+    next_sequence: int
+    """The number of the first event that its log does not hold yet."""
+    restartable: bool
+
+
+class BackgroundRunner:
+    """Runs this worker's background turns, each in a task of its own."""
+
+    def __init__(
+        self, admission: Admission, planner: Planner, resources: TurnResources, queue: BackgroundQueue
+    ) -> None:
+        self.jobs: dict[Address, Job] = {}
+        """The turns that are waiting or running here."""
+        self._admission = admission
+        self._planner = planner
+        self._resources = resources
+        self._store = resources.store
+        self._queue = queue
+
+    async def submit(self, caller: Caller, request: ResponseRequest, members: dict[str, Raw]) -> TurnPlan:
+        """Stores a new turn as queued, and starts it. `members` is the request as it was sent."""
+        async with AsyncExitStack() as held:
+            ticket = await held.enter_async_context(self._admission.ticket(caller, "background"))
+            plan = await self._planner.plan(ticket, request)
+            held.enter_context(self._queue.place())
+            restart = None
+            if not _needs_credentials(plan):
+                restart = RestartRecord(caller.name, {name: sent for name, sent in members.items() if name != "input"})
+            emit_opening_events(events := EventBuffer(), plan)
+            claim = await self._store.jobs.create(plan.record(plan.response), restart, EventChunk.of(events.take()))
+            self.start(Job(plan, ticket, claim, events.next_sequence, restart is not None), held.pop_all())
+        return plan
+
+    def start(self, job: Job, held: AsyncExitStack) -> None:
+        """Runs a job once it has a slot. `held` has its ticket and its place in the queue, and is closed after it."""
+        job.ticket.lifecycle.move_to(State.QUEUED)
+        self.jobs[job.claim.address] = job
+        self._resources.tasks.spawn(self._run(job, held))
+
+    async def _run(self, job: Job, held: AsyncExitStack) -> None:
+        address, ticket, resources = job.claim.address, job.ticket, self._resources
+        writer = LogWriter(
+            self._store.jobs, resources.tasks, job.claim, ticket.cancel_scope, restartable=job.restartable
+        )
+        try:
+            async with held:
+                with self._store.pubsub.watch(address.claim_topic, writer.check_claim):
+                    turn = Turn(resources, job.plan, ticket, writer, next_sequence=job.next_sequence)
+                    await turn.run(self._queue.slot(ticket.report))
+        except ApiError as error:
+            # It could not be stored as it ended. If this fails too, its lease lapses and another try follows.
+            with suppress(StoreError):
+                await end_turn(resources, address, error)
+        finally:
+            if self.jobs.get(address) is job:
+                del self.jobs[address]
+
+    async def cancel(self, address: Address) -> None:
+        """Cancels a turn, on whichever replica it runs."""
+        await end_turn(self._resources, address, Cancelled())
+        if job := self.jobs.get(address):
+            job.ticket.cancel_scope.cancel(Cancelled())
+
+
+def _needs_credentials(plan: TurnPlan) -> bool:
+    """A caller's credentials are never stored, so no other replica could start such a turn again."""
+    caller = plan.caller
+    forwarded = caller.credentials and not all(engine.api_key for engine in plan.settings.engines())
+    return bool(forwarded or caller.scope) or any(tool.holds_credentials for tool in plan.tools.hosted)

@@ -1,0 +1,112 @@
+"""What happens around every handler: the origin check, authentication, common headers and errors."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from starlette import responses
+from starlette.types import Message, Receive, Scope, Send
+
+from proxy.edge.auth import Auth
+from proxy.edge.gateway import Gateway
+from proxy.edge.request import Request, request_id
+from proxy.edge.response import Response, error_response
+from proxy.observe.logs import Fields, log
+from proxy.wire.errors import ApiError, internal_error
+
+type Handler = Callable[[Request, Gateway], Awaitable[Response]]
+
+WEBSOCKET = "WEBSOCKET"
+"""Stands for the method of a WebSocket handshake."""
+
+_LOGGED_STATUSES = (400, 401, 403, 408, 413, 415)
+"""Refusals that come before there is a turn to report. Probes and scans make too many of the other kinds."""
+_HEADS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """One method of one path, its handler, and what it demands of a caller. By default that is a verified key."""
+
+    method: str
+    path: str
+    handler: Handler
+    auth: Auth = Auth.VERIFIED
+
+
+class _Sender:
+    """An ASGI `send` that adds the headers which every response has, and knows whether the response has begun."""
+
+    __slots__ = ("_gateway", "_send", "headers", "started")
+
+    def __init__(self, send: Send, gateway: Gateway, request_id: str) -> None:
+        self.headers = [(b"x-request-id", request_id.encode())]
+        self.started = False
+        self._send = send
+        self._gateway = gateway
+
+    def __call__(self, message: Message) -> Awaitable[None]:
+        if message["type"] in _HEADS:
+            self.started = True
+            if self._gateway.draining and message["type"] != "websocket.accept":
+                self.headers.append((b"connection", b"close"))  # The next connection goes to a replica that stays.
+            message["headers"] = [*self.headers, *message.get("headers", ())]
+        return self._send(message)
+
+
+class Endpoint:
+    """The ASGI app for all the routes of one path."""
+
+    def __init__(self, gateway: Callable[[], Awaitable[Gateway]], routes: Sequence[Route]) -> None:
+        self._gateway = gateway
+        self._routes = {route.method: route for route in routes}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, headers = await self._gateway(), dict(scope["headers"])
+        sender = _Sender(send, gateway, name := request_id(headers))
+        try:
+            if origin := headers.get(b"origin"):
+                gateway.authenticator.check_origin(
+                    origin.decode("latin-1"), headers.get(b"host", b"").decode("latin-1")
+                )
+                sender.headers += _cors_headers(origin)
+            method = scope.get("method", WEBSOCKET)
+            if route := self._routes.get("GET" if method == "HEAD" else method):
+                caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
+                response = await route.handler(Request(scope, receive, headers, caller, gateway.settings), gateway)
+            else:
+                response = self._preflight(method, headers)
+            await response(scope, receive, sender)
+            return
+        except ApiError as refusal:
+            error = refusal
+        except Exception:
+            log.exception("A request failed")
+            error = internal_error()
+        if not error.logged and error.status in _LOGGED_STATUSES:
+            log.info(Fields("refused", {"request_id": name, "status": error.status, "error": error.code}))
+        if not sender.started:
+            await error_response(error)(scope, receive, sender)
+
+    def _preflight(self, method: str, headers: Mapping[bytes, bytes]) -> Response:
+        """Answers a browser's OPTIONS. Any other method that has no route is a 405, or on an unknown path a 404."""
+        methods = ", ".join(method for method in self._routes if method != WEBSOCKET)
+        if not methods:
+            raise ApiError(404, "not_found", "There is no such route. A client's base URL ends in /v1.")
+        if method != "OPTIONS":
+            error = ApiError(405, "method_not_allowed", f"This route takes {methods}.")
+            error.headers["allow"] = methods
+            raise error
+        allowed = {
+            "access-control-allow-methods": methods,
+            "access-control-allow-headers": headers.get(b"access-control-request-headers", b"").decode("latin-1"),
+            "access-control-max-age": "600",
+        }
+        return responses.Response(headers=allowed)
+
+
+def _cors_headers(origin: bytes) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"access-control-allow-origin", origin),
+        (b"access-control-expose-headers", b"x-request-id, retry-after"),
+        (b"vary", b"origin"),
+    ]

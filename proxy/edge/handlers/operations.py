@@ -1,0 +1,34 @@
+"""The routes for whoever runs the gateway. They take no API key."""
+
+import asyncio
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette import responses
+
+from proxy.edge.gateway import Gateway
+from proxy.edge.request import Request
+from proxy.edge.response import Response, json_response
+from proxy.observe import metrics
+from proxy.wire.errors import ApiError
+
+_READY_SECONDS = 2
+
+
+async def health(request: Request, gateway: Gateway) -> Response:
+    return json_response({"status": "ok"})
+
+
+async def ready(request: Request, gateway: Gateway) -> Response:
+    if gateway.draining:
+        raise ApiError(503, "shutting_down", "The gateway is shutting down.")
+    if not any(engine.healthy and not engine.settings.drain for engine in gateway.fleet.engines):
+        raise ApiError(503, "engine_unreachable", "No engine answers.")
+    done, _ = await asyncio.wait([check := asyncio.ensure_future(gateway.store.answers())], timeout=_READY_SECONDS)
+    check.cancel()
+    if not (done and check.result()):
+        raise ApiError(503, "store_unavailable", "The store does not answer.")
+    return json_response({"status": "ready"})
+
+
+async def scrape(request: Request, gateway: Gateway) -> Response:
+    return responses.Response(await asyncio.to_thread(metrics.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)

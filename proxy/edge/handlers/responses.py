@@ -1,0 +1,160 @@
+"""The routes under /v1/responses."""
+
+import asyncio
+import random
+from contextlib import aclosing
+from functools import partial
+
+from msgspec import Raw
+
+from proxy.edge.gateway import Gateway
+from proxy.edge.request import Request
+from proxy.edge.response import EventStreamResponse, Response, SseSink, json_response
+from proxy.store.turns import DONE, Address, StoredTurn, status_of
+from proxy.translation.events import EventBuffer
+from proxy.turn.compact_request import compact_history
+from proxy.turn.counting import count_input_tokens
+from proxy.turn.turn import Turn
+from proxy.wire.codec import Json, split_object
+from proxy.wire.errors import ApiError, Cancelled, invalid, missing, not_found
+from proxy.wire.events import Event
+from proxy.wire.ids import locate
+from proxy.wire.request import ResponseRequest, parse_request
+from proxy.wire.response import failed
+
+_LARGE_BODY = 2 * 1024 * 1024
+
+
+async def create(request: Request, gateway: Gateway) -> Response:
+    body = await request.body()
+    members = split_object(body)
+    asked = parse_request(members)
+    if len(body) > _LARGE_BODY:
+        await asyncio.sleep(0)  # That took a while. Let other requests run.
+    if asked.options.background:
+        plan = await gateway.background.submit(request.caller, asked, members)
+        if not asked.options.stream:
+            return json_response(plan.response)
+        # It is not checked for room: to refuse the stream now would have the client's retry run the turn twice.
+        return EventStreamResponse(partial(_follow, request, gateway, plan.address, plan.response, 0))
+    del body, members  # The answer may take minutes, and `asked` holds its own copy of what it needs.
+    if asked.options.stream:
+        return EventStreamResponse(partial(_run_turn, request, gateway, asked))
+    return json_response(await _run_turn(request, gateway, asked, None))
+
+
+async def _run_turn(request: Request, gateway: Gateway, asked: ResponseRequest, sink: SseSink | None) -> Json:
+    async with gateway.admission.ticket(request.caller, "sse" if sink else "json") as ticket:
+        with request.cancel_on_disconnect(ticket.cancel_scope):
+            plan = await gateway.planner.plan(ticket, asked)
+            return await Turn(gateway.resources, plan, ticket, sink).run()
+
+
+async def compact(request: Request, gateway: Gateway) -> Response:
+    asked = await _unstored_request(request)
+    if not asked.options.model:
+        raise missing("model")
+    async with gateway.admission.ticket(request.caller, "json") as ticket:
+        with request.cancel_on_disconnect(ticket.cancel_scope):
+            plan = await gateway.planner.plan(ticket, asked)
+            return json_response(await compact_history(gateway.resources, gateway.listings, plan, ticket))
+
+
+async def input_tokens(request: Request, gateway: Gateway) -> Response:
+    asked = await _unstored_request(request)
+    async with gateway.admission.ticket(request.caller, "json") as ticket:
+        with request.cancel_on_disconnect(ticket.cancel_scope):
+            count = await count_input_tokens(gateway.resources, await gateway.planner.plan(ticket, asked), ticket)
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+async def _unstored_request(request: Request) -> ResponseRequest:
+    """The body as a turn that is neither streamed nor stored, whatever it says."""
+    ignored = ("stream", "background", "generate", "prompt_cache_options")
+    members = {name: value for name, value in (await request.members()).items() if name not in ignored}
+    return parse_request(members | {"store": Raw(b"false")})
+
+
+def address_of(request: Request) -> Address:
+    """Where the response that the path names would be, if it is the caller's."""
+    if locator := locate(request.path_param("id"), "resp"):
+        return Address.of(request.caller.tenant, locator)
+    raise not_found("response", request.path_param("id"))
+
+
+async def _stored_turn(request: Request, gateway: Gateway) -> StoredTurn:
+    if turn := await gateway.store.turns.get(address_of(request)):
+        return turn
+    raise not_found("response", request.path_param("id"))
+
+
+async def retrieve(request: Request, gateway: Gateway) -> Response:
+    turn, address = await _stored_turn(request, gateway), address_of(request)
+    if request.query.get("stream", "").lower() not in ("true", "1"):
+        return json_response(turn.response)
+    start = request.query_int("starting_after", -1, -1, 2**48) + 1
+    if not turn.response["background"]:
+        raise invalid("stream", "Only a response that was created with 'background: true' can be streamed again.")
+    if status_of(turn.row) == DONE and not await gateway.store.jobs.read_log(address, 0):
+        message = "The events of this response have expired. Retrieve it without 'stream'."
+        raise invalid("stream", message, "events_expired")
+    gateway.in_flight.check_room(None)
+    return EventStreamResponse(partial(_follow, request, gateway, address, turn.response, start))
+
+
+async def _follow(
+    request: Request, gateway: Gateway, address: Address, response: Json, start: int, sink: SseSink
+) -> None:
+    """Streams a background turn's log from the event numbered `start`."""
+    with gateway.in_flight.reader() as reading:
+        try:
+            with request.cancel_on_disconnect(reading), reading:
+                await sink.start()
+                async with aclosing(gateway.tailer.chunks(address, start)) as chunks:
+                    async for chunk in chunks:
+                        start = chunk.end
+                        await sink.send_chunk(chunk)
+                        if chunk.is_terminal:
+                            return
+                if not await gateway.store.turns.get(address):
+                    raise Cancelled
+            await sink.finish([])
+        except ApiError as error:
+            await sink.finish(_cut_off(response, start, error))
+
+
+def _cut_off(response: Json, sequence: int, error: ApiError) -> list[Event]:
+    """The end of a stream whose log is gone or out of reach. Clients take a stream that just stops for a success."""
+    events = EventBuffer(next_sequence=sequence)
+    if not isinstance(error, Cancelled):
+        advice = f"Only this stream has failed: resume it with starting_after={sequence - 1}."
+        error = ApiError(503, error.code, f"{error.message} {advice}")
+    events.emit_end(failed(response, error), error)
+    return events.take()
+
+
+async def delete(request: Request, gateway: Gateway) -> Response:
+    if not await gateway.store.turns.delete(address_of(request)):
+        raise not_found("response", request.path_param("id"))
+    return json_response({"id": request.path_param("id"), "object": "response", "deleted": True})
+
+
+async def cancel(request: Request, gateway: Gateway) -> Response:
+    turn = await _stored_turn(request, gateway)
+    if not turn.response["background"]:
+        raise invalid(None, "Only a background response can be cancelled. To stop another, close its connection.")
+    pause = 0.05
+    while status_of(turn.row) != DONE:
+        await gateway.background.cancel(address_of(request))
+        if status_of((turn := await _stored_turn(request, gateway)).row) != DONE:
+            pause *= 2
+            await asyncio.sleep(random.uniform(pause / 2, pause))  # Another cancel took it from us. Let that finish.
+            turn = await _stored_turn(request, gateway)
+    return json_response(turn.response)
+
+
+async def input_items(request: Request, gateway: Gateway) -> Response:
+    address, options = address_of(request), request.page_options()
+    if (listing := await gateway.listings.up_to(address.partition, address.response)) is None:
+        raise not_found("response", request.path_param("id"))
+    return json_response(listing.page(*options, skip_last_output=True))

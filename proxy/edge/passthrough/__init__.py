@@ -1,0 +1,1 @@
+"""The engines' own inference routes, such as /v1/chat/completions, which the gateway passes through."""

@@ -1,0 +1,190 @@
+"""Relays a request to an engine, and its reply back. It gets the same keys, routing, failover and limits as a turn."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import httpx
+from starlette.types import Receive, Scope, Send
+
+from proxy.deadline import Deadline
+from proxy.edge.endpoint import Handler
+from proxy.edge.gateway import Gateway
+from proxy.edge.passthrough.bodies import FormBody, JsonBody
+from proxy.edge.passthrough.metering import UsageMeter
+from proxy.edge.request import Request
+from proxy.edge.response import BodyWriter, Response
+from proxy.engines import quirks
+from proxy.engines.engine import Engine
+from proxy.engines.errors import EngineError
+from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
+from proxy.engines.router import Route
+from proxy.wire.caller import Headers
+from proxy.wire.codec import encode
+from proxy.wire.errors import ApiError
+from proxy.wire.response import estimated_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class PassthroughRoute:
+    """How the gateway treats one of the engines' routes."""
+
+    has_prompt: bool = False
+    """The engine caches its prefix and schedules it, so it gets affinity, a salt and a priority."""
+    usage_on_request: bool = False
+    """Its streams report usage only when asked to."""
+    form: bool = False
+    """Its body may be a multipart form."""
+
+
+ROUTES = {
+    "/v1/chat/completions": PassthroughRoute(has_prompt=True, usage_on_request=True),
+    "/v1/completions": PassthroughRoute(has_prompt=True, usage_on_request=True),
+    "/v1/messages": PassthroughRoute(has_prompt=True),
+    "/v1/messages/count_tokens": PassthroughRoute(),
+    "/v1/embeddings": PassthroughRoute(),
+    "/v1/rerank": PassthroughRoute(),
+    "/v2/rerank": PassthroughRoute(),
+    "/rerank": PassthroughRoute(),
+    "/v1/audio/speech": PassthroughRoute(),
+    "/v1/audio/transcriptions": PassthroughRoute(form=True),
+    "/v1/audio/translations": PassthroughRoute(form=True),
+}
+
+_OPENING_EVENTS = 2  # Engines send these before they have read the prompt.
+_REQUEST_HEADERS = (b"accept", b"anthropic-version", b"anthropic-beta")
+_REPLY_HEADERS = (b"content-type", b"content-disposition", b"cache-control", b"retry-after")
+
+
+def handler_for(path: str) -> Handler:
+    async def pass_through(request: Request, gateway: Gateway) -> Response:
+        body = await request.body()
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            await _Relay(request, gateway, path, BodyWriter(send)).run(body)
+
+        return respond
+
+    return pass_through
+
+
+class _Relay:
+    """One request that passes through."""
+
+    def __init__(self, request: Request, gateway: Gateway, path: str, writer: BodyWriter) -> None:
+        self._request = request
+        self._router = gateway.router
+        self._settings = gateway.settings.current
+        self._ticket = gateway.admission.ticket(request.caller, "passthrough")
+        self._path = path
+        self._writer = writer
+        self._meter = UsageMeter(hide_usage_chunk=False)
+        self._is_sse = False
+
+    async def run(self, body: bytes) -> None:
+        try:
+            async with self._ticket as ticket:
+                with self._request.cancel_on_disconnect(ticket.cancel_scope), ticket.cancel_scope:
+                    try:
+                        last = await self._relay(body)
+                    finally:
+                        self._note_usage(len(body))
+        except ApiError as error:
+            await self._fail(error)
+        else:
+            await self._writer.write(last, last=True)
+
+    def _note_usage(self, request_size: int) -> None:
+        report, meter = self._ticket.report, self._meter
+        report.usage = meter.usage
+        if meter.events and not meter.usage.output:
+            report.unreported_tokens = estimated_tokens(request_size) + meter.events
+
+    async def _fail(self, error: ApiError) -> None:
+        writer = self._writer
+        if writer.started and self._is_sse:
+            event = b"event: error\n" if self._path == "/v1/messages" else b""
+            data = encode({"type": "error", "error": error.fields()})
+            await writer.write(b"\n%bdata: %b\n\n" % (event, data), last=True)
+        elif isinstance(error, EngineError) and error.reply and not writer.started:
+            response, body = error.reply
+            await writer.start(response.status_code, _reply_headers(response, body))
+            await writer.write(body, last=True)
+        else:
+            raise error  # If the reply has begun, the server then drops the connection: it cannot pass for whole.
+
+    def _parse(self, body: bytes) -> FormBody | JsonBody:
+        route, caller = ROUTES[self._path], self._ticket.caller
+        given_type = self._request.headers.get(b"content-type", b"")
+        if route.form and given_type.lower().startswith(b"multipart/"):
+            return FormBody(body, given_type, caller)
+        return JsonBody(body, caller, has_prompt=route.has_prompt, usage_on_request=route.usage_on_request)
+
+    async def _relay(self, body: bytes) -> bytes:
+        """Returns the last piece of the reply, which is sent once the tokens are charged."""
+        asked, report = self._parse(body), self._ticket.report
+        route = await self._ticket.admit(asked.model, asked.priority)
+        self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage)
+
+        async def try_engine(engine: Engine) -> bytes:
+            report.engine, report.sent_at = engine.name, report.sent_at or perf_counter()
+            while True:
+                try:
+                    return await self._relay_to(engine, asked, route.model)
+                except EngineError as error:
+                    error.after_output = self._writer.started
+                    if not (asked.salted and quirks.refuses_salt(engine, error)):
+                        raise
+                    asked.salted = False
+                finally:
+                    report.answered_at = perf_counter()
+
+        return await self._router.run(Route(route.model, route.listed, asked.affinity), try_engine)
+
+    async def _relay_to(self, engine: Engine, asked: FormBody | JsonBody, model: str) -> bytes:
+        request, caller = self._request, self._ticket.caller
+        body, query = asked.encoded_for(engine, model), request.scope["query_string"]
+        headers = [(name, request.headers[name]) for name in _REQUEST_HEADERS if name in request.headers]
+        headers.append((b"content-type", asked.content_type))
+        deadline = answer_deadline(self._settings, streamed=asked.streams)
+        with AsEngineErrors(deadline), deadline:
+            response = await engine.send("POST", self._path, caller, [body], headers, query)
+            if response.status_code >= 300:
+                raise await engine.refusal(response, caller)
+            if b"json" not in content_type(response):
+                return await self._stream(response, deadline)
+            whole = await read_reply(response)
+        self._meter.count(whole)
+        await self._start(response, whole)
+        return whole
+
+    async def _start(self, response: httpx.Response, whole_body: bytes | None = None) -> None:
+        self._ticket.lifecycle.commit()
+        await self._writer.start(response.status_code, _reply_headers(response, whole_body))
+
+    async def _stream(self, response: httpx.Response, deadline: Deadline) -> bytes:
+        writer, settings = self._writer, self._settings
+        self._is_sse = b"event-stream" in content_type(response)
+        try:
+            async for data in stream_of(response):
+                if not writer.started:
+                    self._ticket.report.first_token_at = perf_counter() if self._is_sse else None
+                    await self._start(response)
+                if data := self._meter.feed(data) if self._is_sse else data:
+                    deadline.paused = True
+                    await writer.write(data)
+                begun = not self._is_sse or self._meter.events > _OPENING_EVENTS
+                deadline.restart(settings.silence_timeout if begun else settings.first_token_timeout)
+        finally:
+            await close(response)
+        if not writer.started:
+            await self._start(response)
+        return self._meter.rest()
+
+
+def _reply_headers(response: httpx.Response, whole_body: bytes | None) -> Headers:
+    """The engine's headers that go on to the client, and those for a whole body or for a stream."""
+    passed = [(name.lower(), value) for name, value in response.headers.raw if name.lower() in _REPLY_HEADERS]
+    return [
+        *passed,
+        (b"x-accel-buffering", b"no") if whole_body is None else (b"content-length", b"%d" % len(whole_body)),
+    ]

@@ -1,0 +1,123 @@
+"""One generation, from request to last chunk, on whichever engine takes it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from time import perf_counter
+
+import httpx
+from msgspec import Struct
+
+from proxy.deadline import Deadline
+from proxy.engines import quirks
+from proxy.engines.chat_request import ChatRequest
+from proxy.engines.engine import CHAT, Engine
+from proxy.engines.errors import EngineError, from_document
+from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
+from proxy.engines.router import Route, Router
+from proxy.observe.report import TurnReport
+from proxy.translation.chunk_assembler import ChunkAssembler
+from proxy.translation.transcript import Prompt
+from proxy.wire.chat import Chunk, ChunkReader, MalformedReply, read_chunk
+from proxy.wire.response import estimated_tokens
+
+_USAGE_SECONDS = 5
+_CLOSE_SECONDS = 0.25
+
+
+class ChatClient(Struct):
+    """The generations of one turn."""
+
+    router: Router
+    route: Route
+    report: TurnReport
+    flush: Callable[[], Awaitable[None]] | None = None
+    """Sends the events so far. With none, nobody is reading tokens, so the engine is not asked to stream them."""
+    last_prompt: Prompt | None = None
+
+    async def generate(self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler]) -> ChunkAssembler:
+        return await self.router.run(self.route, partial(self._on_engine, request, new_reply))
+
+    async def _on_engine(
+        self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler], engine: Engine
+    ) -> ChunkAssembler:
+        report = self.report
+        report.engine = engine.name
+        fitted = quirks.fit(request, engine, report.caller)
+        while True:
+            reply = new_reply()
+            deadline = answer_deadline(self.router.fleet.settings, streamed=fitted.fields["stream"])
+            try:
+                with AsEngineErrors(deadline):
+                    await self._exchange(engine, fitted, reply, deadline)
+                    reply.end()
+                return reply
+            except EngineError as error:
+                error.after_output = reply.has_output
+                if reply.has_output or not (conceded := quirks.downgrade_request(fitted, engine, error)):
+                    raise
+                fitted = conceded
+            finally:
+                report.answered_at = perf_counter()
+                if reply.usage:
+                    report.usage.add(reply.usage)
+                elif reply.deltas:
+                    report.unreported_tokens += estimated_tokens(sum(map(len, fitted.prompt.encoded))) + reply.deltas
+
+    async def _exchange(self, engine: Engine, request: ChatRequest, reply: ChunkAssembler, deadline: Deadline) -> None:
+        report, body = self.report, request.encoded()
+        self.last_prompt = request.prompt
+        report.sent_at = report.sent_at or perf_counter()
+        try:
+            with deadline:
+                await quirks.check_for_silent_loss(engine, request, body, report.caller)
+                response = await engine.send("POST", CHAT, report.caller, body)
+                del body  # The answer may take minutes.
+                if response.status_code != 200:
+                    raise await engine.refusal(response, report.caller)
+                if _is_stream(response, asked=request.fields["stream"]):
+                    try:
+                        # In a task of its own, a token resumes three frames and not the twenty above this one.
+                        await asyncio.create_task(self._read_stream(response, reply, deadline))
+                    finally:
+                        await close(response)
+                elif chunk := read_chunk(await read_reply(response)):
+                    _feed(reply, [chunk])
+                else:
+                    raise MalformedReply("it sent something that is no chat completion")
+        except (TimeoutError, httpx.TransportError):
+            if reply.finish_reason is None:  # Otherwise only the usage is missing.
+                raise
+
+    async def _read_stream(self, response: httpx.Response, reply: ChunkAssembler, deadline: Deadline) -> None:
+        reader, flush, silence = ChunkReader(), self.flush, self.router.fleet.settings.silence_timeout
+        first_at, deltas, has_output = 0.0, 0, False
+        async for data in stream_of(response):
+            _feed(reply, reader.feed(data))
+            if reply.deltas > deltas:
+                if not deltas:
+                    first_at = perf_counter()
+                    self.report.first_token_at = self.report.first_token_at or first_at
+                deltas, has_output = reply.deltas, has_output or reply.has_output
+                # Once the engine is done, the last tokens go out in one write with the closing events.
+                if flush and not reader.done and has_output:
+                    deadline.paused = True  # A slow client is not a silent engine.
+                    await flush()
+                deadline.restart(silence)
+            if reply.finish_reason or reader.done:
+                deadline.restart(_CLOSE_SECONDS if reader.done else _USAGE_SECONDS)
+        _feed(reply, reader.feed(b"\n"))
+        if deltas > 1:
+            self.report.between_tokens = (perf_counter() - first_at) / (deltas - 1)
+
+
+def _is_stream(response: httpx.Response, *, asked: bool) -> bool:
+    kind = content_type(response)
+    return b"event-stream" in kind or (asked and b"json" not in kind)
+
+
+def _feed(reply: ChunkAssembler, chunks: Iterable[Chunk]) -> None:
+    for chunk in chunks:
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise from_document({"error": chunk.error, "message": chunk.message, "code": chunk.code})
+        reply.feed(chunk)

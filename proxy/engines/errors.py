@@ -1,0 +1,126 @@
+"""What went wrong at an engine, read from any of their error formats."""
+
+import re
+from enum import Enum, auto
+from typing import Any
+
+import httpx
+
+from proxy.wire.codec import DECODE_ERRORS, decode
+from proxy.wire.errors import ApiError
+
+_LONGEST_MESSAGE = 1000
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size_error|maximum context length"
+    r"|exceeds? the (available |model's )?context"
+    r"|longer than the (maximum model|model's context) length|max_(completion_)?tokens'? is too large"
+    r"|should not exceed max_num_tokens|greater than max_model_len|prompt (is )?too long",
+    re.IGNORECASE,
+)
+_MEDIA = re.compile(r"\bimages?\b|\baudio\b|image_url|multi-?modal|\bvision\b|mmproj", re.IGNORECASE)
+
+
+class Fault(Enum):
+    """Whose fault it was, which decides what happens next."""
+
+    REQUEST = auto()
+    """Another engine would say the same."""
+    UNCLEAR = auto()
+    """The request may have caused it, so it is not moved. An engine that does this to every request is ejected."""
+    BUSY = auto()
+    UNHEALTHY = auto()
+    UNREACHABLE = auto()
+
+
+_FAULTS = {429: Fault.BUSY, 502: Fault.UNHEALTHY, 503: Fault.UNHEALTHY, 504: Fault.UNHEALTHY}
+
+
+class EngineError(ApiError):
+    def __init__(self, status: int, code: str, message: str, fault: Fault = Fault.REQUEST) -> None:
+        super().__init__(status, code, message[:_LONGEST_MESSAGE], retry_after=1 if status == 503 else None)
+        self.fault = fault
+        self.limit = "engine" if status == 429 else None
+        self.after_output = False
+        """Some of the answer has been given out, so the request must not be made again."""
+        self.never_connected = False
+        self.engine_status: int | None = None
+        self.details: dict[str, Any] = {}
+        self.reply: tuple[httpx.Response, bytes] | None = None
+        """The engine's own words, for routes that pass through."""
+
+    @property
+    def retryable(self) -> bool:
+        return self.fault not in (Fault.REQUEST, Fault.UNCLEAR)
+
+    @property
+    def is_overflow(self) -> bool:
+        return self.code == "context_length_exceeded"
+
+    @property
+    def is_about_media(self) -> bool:
+        return self.status in (400, 500, 501) and not self.is_overflow and bool(_MEDIA.search(self.message))
+
+    @property
+    def image_limit(self) -> int | None:
+        found = re.search(r"at most (\d+) image", self.message, re.IGNORECASE)
+        return int(found[1]) if found else None
+
+
+def unreachable(cause: BaseException) -> EngineError:
+    message = f"The engine cannot be reached ({cause}). Is it running at the gateway's --upstream?"
+    error = EngineError(503, "engine_unreachable", message, Fault.UNREACHABLE)
+    error.never_connected = isinstance(cause, httpx.ConnectError)
+    return error
+
+
+def broken_off(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:
+    return EngineError(502, "engine_error", f"The engine's answer broke off: {reason}.", fault)
+
+
+def connection_lost() -> EngineError:
+    return broken_off("the connection was lost", Fault.UNREACHABLE)
+
+
+def timed_out(seconds: float) -> EngineError:
+    """Never moved: the engine may be busy with this very request, and so would the next be."""
+    return EngineError(504, "engine_timeout", f"The engine sent nothing for {seconds:g} seconds.", Fault.UNCLEAR)
+
+
+def from_reply(response: httpx.Response, body: bytes, *, own_key: bool) -> EngineError:
+    status = response.status_code
+    try:
+        document = decode(body)
+    except DECODE_ERRORS:
+        document = body[:_LONGEST_MESSAGE].decode(errors="replace").strip()
+    if own_key and status in (401, 403):
+        error = EngineError(
+            502, "engine_refused_key", "The engine refused the gateway's key; check --upstream-api-key."
+        )
+    else:
+        error = from_document(document, status if status >= 400 else 502)
+        error.reply = (response, body) if status >= 400 else None
+    error.engine_status = status
+    if retry_after := response.headers.get("retry-after"):
+        error.headers["retry-after"] = retry_after
+    return error
+
+
+def from_document(document: Any, status: int | None = None) -> EngineError:
+    """With no `status`, the error came inside a stream that had begun with 200."""
+    inner = (document.get("error") or document) if isinstance(document, dict) else document
+    details = inner if isinstance(inner, dict) else {"message": inner}
+    code = details.get("code")
+    status = status or (code if isinstance(code, int) and 400 <= code < 600 else 502)
+    message = str(details.get("message") or details.get("detail") or f"status {status}")
+    if status != 429 and _OVERFLOW.search(f"{details.get('type')} {code} {message[:_LONGEST_MESSAGE]}"):
+        error = EngineError(400, "context_length_exceeded", message)
+        error.param = "input"
+    else:
+        names = {401: "invalid_api_key", 403: "permission_denied", 404: "model_not_found", 429: "rate_limit_exceeded"}
+        name = names.get(status, "engine_error" if status >= 500 else "engine_refused")
+        unclear = status >= 500 and not _MEDIA.search(message[:_LONGEST_MESSAGE])
+        fault = _FAULTS.get(status, Fault.UNCLEAR if unclear else Fault.REQUEST)
+        # Clients retry a 422, which cannot help.
+        error = EngineError(400 if status == 422 else status, name, f"The engine said: {message}", fault)
+    error.details = details
+    return error

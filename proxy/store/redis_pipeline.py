@@ -1,0 +1,117 @@
+"""Sends the commands that arise in one pass of the event loop as one pipeline.
+
+Under load that is one write and one read for many turns, here and in Redis. With no load it adds no wait.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+
+from proxy.deadline import Deadline
+
+type Command = tuple[Any, ...]
+
+FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+COMMAND_TIMEOUT = 5.0
+_CONNECTIONS = 32
+_LARGEST_BATCH = 256
+_RETRY_PAUSE = 0.1
+_TRANSIENT = (
+    exceptions.ConnectionError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.RedisClusterException,
+    exceptions.TryAgainError,
+)
+
+
+class _Pending(Struct):
+    command: Command
+    answer: "asyncio.Future[Any]"
+    retry_until: float
+
+
+class AutoPipeline:
+    """Gathers commands into pipelines, and holds the one deadline and retry rule for every kind of Redis client."""
+
+    def __init__(self, client: Redis | RedisCluster) -> None:
+        self._client = client
+        # In a Cluster a batch would wait for its slowest node, and fail with it.
+        self._largest = 1 if isinstance(client, RedisCluster) else _LARGEST_BATCH
+        self._filling: list[_Pending] | None = None
+        self._senders: set[asyncio.Task[None]] = set()
+        self._slots = asyncio.Semaphore(_CONNECTIONS)  # The client's own pool raises when it runs out.
+
+    def send(self, command: Command, retry_for: float = 0) -> "asyncio.Future[Any]":
+        """Returns the command's answer. For `retry_for` seconds it is sent again while Redis restarts or fails over."""
+        loop = asyncio.get_running_loop()
+        if self._filling is None or len(self._filling) == self._largest:
+            self._filling = []
+            self._senders.add(sender := loop.create_task(self._send(self._filling)))
+            sender.add_done_callback(self._senders.discard)
+        self._filling.append(pending := _Pending(command, loop.create_future(), time.monotonic() + retry_for))
+        return pending.answer
+
+    async def _send(self, batch: list[_Pending]) -> None:
+        if self._filling is batch:
+            self._filling = None
+        try:
+            with Deadline(COMMAND_TIMEOUT):
+                async with self._slots:
+                    # The first failure may be no more than a connection that went stale while it was idle.
+                    batch, pause = await self._attempt(batch, 0), 0.0
+                    while batch:
+                        await asyncio.sleep(pause)
+                        batch, pause = await self._attempt(batch, time.monotonic()), _RETRY_PAUSE
+        except Exception as error:
+            for pending in batch:
+                _resolve(pending, error)
+
+    async def _execute(self, batch: list[_Pending]) -> list[Any]:
+        """The answer to each command, or the error with which Redis refused it."""
+        if isinstance(client := self._client, RedisCluster):
+            return [await client.execute_command(*batch[0].command)]
+        pipeline = client.pipeline(transaction=False)
+        for pending in batch:
+            pipeline.execute_command(*pending.command)
+        return await pipeline.execute(raise_on_error=False)
+
+    async def _attempt(self, batch: list[_Pending], now: float) -> list[_Pending]:
+        """Sends the batch once, and returns the commands to send again."""
+        try:
+            outcomes = await self._execute(batch)
+        except _TRANSIENT as error:
+            outcomes = [error] * len(batch)
+            await self._close_idle_connections()
+        again = []
+        for pending, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, _TRANSIENT) and now < pending.retry_until:
+                again.append(pending)
+            else:
+                _resolve(pending, outcome)
+        return again
+
+    async def _close_idle_connections(self) -> None:
+        """They go to the server that has just failed, and would hold their sockets until they were next used."""
+        if isinstance(self._client, Redis):
+            with suppress(*FAILURES):
+                await self._client.connection_pool.disconnect(inuse_connections=False)
+
+    def close(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+
+
+def _resolve(pending: _Pending, outcome: Any) -> None:
+    if pending.answer.done():
+        return
+    if isinstance(outcome, Exception):
+        pending.answer.set_exception(outcome)
+    else:
+        pending.answer.set_result(outcome)

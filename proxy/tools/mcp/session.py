@@ -1,0 +1,155 @@
+"""A connection to one MCP server, on the official SDK. Imported on first use: the SDK is slow to load."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, cast
+
+import httpx2
+from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CallToolResult
+
+from proxy.settings import MIB, Settings
+from proxy.tools.mcp.declaration import McpServer
+from proxy.tools.mcp.items import ListedTool
+from proxy.tools.mcp.policy import INTERNAL_ERROR, McpFailure, is_allowed
+from proxy.wire.codec import Json, encode
+
+_MOST_PAGES = 50
+_UNSENDABLE = ("host", "content-length", "transfer-encoding", "connection", "accept-encoding")
+
+
+class _CappedStream(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, limit: int, on_excess: Callable[[], None]) -> None:
+        self._stream, self._left, self._on_excess = stream, limit, on_excess
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for piece in self._stream:
+            self._left -= len(piece)
+            if self._left < 0:
+                self._on_excess()
+                raise httpx2.ReadError("the reply is larger than the gateway's limit")
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class McpSession:
+    """A connection to one MCP server. It connects at the first use, and again if the connection breaks."""
+
+    _connected: "asyncio.Future[Client]"
+
+    def __init__(self, server: McpServer, settings: Settings) -> None:
+        self._server = server
+        self._settings = settings
+        self._connection_task: asyncio.Task[None] | None = None
+        self._closing = asyncio.Event()
+        self._overflowed = asyncio.Event()  # The SDK drops the text of a transport's error.
+
+    async def _keep_connected(self, connected: "asyncio.Future[Client]") -> None:
+        """The SDK cancels the task that opened a connection when it breaks, so that is a task of its own."""
+        server, settings = self._server, self._settings
+        # A result comes escaped, and often twice: as text and as structured content.
+        limit = 4 * settings.mcp_max_output + 4 * MIB
+
+        async def check(request: httpx2.Request) -> None:
+            if not is_allowed(str(request.url), settings.mcp_allow):
+                raise httpx2.ConnectError("it redirects to a URL that is not under --mcp-allow")
+
+        async def cap(response: httpx2.Response) -> None:
+            response.stream = _CappedStream(cast(httpx2.AsyncByteStream, response.stream), limit, self._overflowed.set)
+
+        headers = {
+            name.lower(): value for name, value in (server.headers or {}).items() if name.lower() not in _UNSENDABLE
+        }
+        if server.authorization:
+            headers["authorization"] = f"Bearer {server.authorization.removeprefix('Bearer ')}"
+        async with (
+            httpx2.AsyncClient(
+                headers=headers | {"accept-encoding": "identity"},
+                timeout=httpx2.Timeout(None, connect=settings.connect_timeout),
+                trust_env=False,
+                verify=server.server_url.lower().startswith("https"),  # Plain HTTP need not load the authorities.
+                event_hooks={"request": [check], "response": [cap]},
+            ) as http,
+            Client(
+                streamable_http_client(
+                    server.server_url, http_client=http, max_sse_event_size=limit, keep_open_on_network_error=True
+                ),
+                validate_tool_results=False,
+            ) as client,
+        ):
+            connected.set_result(client)
+            await self._closing.wait()
+
+    async def _use[T](self, work: Callable[[Client], Awaitable[T]]) -> T:
+        if self._connection_task is None or self._connection_task.done():
+            self._connected = asyncio.get_running_loop().create_future()
+            self._connection_task = asyncio.create_task(self._keep_connected(self._connected))
+        connection_task, connected, seconds = self._connection_task, self._connected, self._settings.mcp_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                either: list[asyncio.Future[Any]] = [connection_task, connected]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if connection_task.done():
+                    connection_task.result()
+                return await work(connected.result())
+        except TimeoutError:
+            raise McpFailure(f"The MCP server did not answer within {seconds:g} seconds.") from None
+        except Exception as error:
+            if self._overflowed.is_set():
+                self._overflowed.clear()
+                raise self._too_large() from None
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            code = cause.code if isinstance(cause, MCPError) else INTERNAL_ERROR
+            raise McpFailure(
+                f"The MCP server failed: {str(cause)[: self._settings.mcp_max_output] or type(cause).__name__}", code
+            ) from None
+
+    def _too_large(self) -> McpFailure:
+        return McpFailure(f"The result is larger than the limit of {self._settings.mcp_max_output} bytes.")
+
+    async def list_tools(self) -> list[ListedTool]:
+        async def work(client: Client) -> list[ListedTool]:
+            tools, cursor = [], None
+            for _ in range(_MOST_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                for tool in page.tools:
+                    hints = tool.annotations.model_dump(by_alias=True, exclude_none=True) if tool.annotations else None
+                    tools.append(ListedTool(tool.name, tool.input_schema, tool.description, hints))
+                if not (cursor := page.next_cursor):
+                    return tools
+            raise ValueError(f"its tools fill more than {_MOST_PAGES} pages")
+
+        return await self._use(work)
+
+    async def call(self, name: str, arguments: Json) -> tuple[str, bool]:
+        """The result as text, and whether the tool says that it failed."""
+        result = await self._use(lambda client: client.call_tool(name, arguments))
+        text = _text_of(result)
+        if len(text.encode()) > self._settings.mcp_max_output:
+            raise self._too_large()
+        return text, bool(result.is_error)
+
+    async def aclose(self) -> None:
+        if self._connection_task:
+            self._closing.set()
+            await asyncio.wait([self._connection_task], timeout=2)
+            self._connection_task.cancel()
+            await asyncio.gather(self._connection_task, return_exceptions=True)
+
+
+def _text_of(result: CallToolResult) -> str:
+    texts = []
+    for block in (block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content):
+        inner = block.get("resource", block)
+        if "data" in inner or "blob" in inner:
+            texts.append(f"[{inner.get('mimeType', 'binary')} content, which cannot be passed on as text]")
+        else:
+            texts.append(inner["text"] if "text" in inner else encode(block).decode())
+    if not texts and result.structured_content is not None:
+        return encode(result.structured_content).decode()
+    return "\n".join(texts)

@@ -1,0 +1,176 @@
+"""Everything that is decided about a turn before it runs, as one value."""
+
+from functools import partial
+from hashlib import sha256
+
+from msgspec import Struct
+
+from proxy.engines.auth import UpstreamAuth
+from proxy.engines.chat_request import sampling_fields
+from proxy.engines.quirks import reshape_for
+from proxy.engines.router import Route
+from proxy.history.input import InputReader, TurnInput
+from proxy.history.loaded import NO_HISTORY, LoadedHistory
+from proxy.history.loader import HistoryLoader
+from proxy.settings import LiveSettings, Settings
+from proxy.store.turns import Address, NewTurn
+from proxy.tools.registry import ToolRegistry
+from proxy.translation.transcript import MessageStyle, Transcript
+from proxy.translation.views import thread_digest
+from proxy.turn.admission import Ticket
+from proxy.turn.toolsets import DeclaredTools, ToolsetCache
+from proxy.wire.caller import Caller
+from proxy.wire.codec import Json
+from proxy.wire.errors import missing
+from proxy.wire.ids import Locator, new_locator
+from proxy.wire.items import ConfigurationUpdate
+from proxy.wire.request import Options, ResponseRequest, TextFormat
+from proxy.wire.response import new_response
+
+
+class PromptSettings(Struct, frozen=True):
+    """How a turn's chat requests are made, apart from their messages and tools."""
+
+    fields: Json
+    """The model, and the sampling fields that the caller set."""
+    text_format: TextFormat | None
+    style: MessageStyle
+
+
+class TurnPlan(Struct, frozen=True):
+    """A turn that is ready to run: who asks, which engines can answer, and with what history, tools and prompt."""
+
+    caller: Caller
+    options: Options
+    settings: Settings
+    """As they were when the turn was planned."""
+    route: Route
+    history: LoadedHistory
+    input: TurnInput
+    tools: DeclaredTools
+    prompt: PromptSettings
+    address: Address
+    """Where the turn will be stored."""
+    response: Json
+    """The Response before it has any output."""
+
+    def record(self, response: Json, tokens: int = 0) -> NewTurn:
+        """The turn as it is stored, with this Response. `tokens` is how full it left the model's context."""
+        history, given = self.history, self.input
+        return NewTurn(self.address, response, given.items, history.key, history.uses, tokens, given.compressed_prefix)
+
+
+class Planner:
+    """Makes the plan for a request, or refuses the request."""
+
+    def __init__(
+        self,
+        loader: HistoryLoader,
+        inputs: InputReader,
+        toolsets: ToolsetCache,
+        registry: ToolRegistry,
+        auth: UpstreamAuth,
+        settings: LiveSettings,
+    ) -> None:
+        self._loader = loader
+        self._inputs = inputs
+        self._toolsets = toolsets
+        self._registry = registry
+        self._auth = auth
+        self._settings = settings
+
+    async def plan(
+        self,
+        ticket: Ticket,
+        request: ResponseRequest,
+        *,
+        history: LoadedHistory | None = None,
+        locator: Locator | None = None,
+    ) -> TurnPlan:
+        """Admits a request, reads its history and input, and checks it.
+
+        `history` is for a parent that is not in the store, and `locator` for a turn that has its id already.
+        """
+        caller, options = ticket.caller, request.options
+        with ticket.cancel_scope:
+            route = await ticket.admit(options.model, options.priority)
+            history = history or await self._load_history(caller.tenant, options)
+            turn_input = await self._inputs.turn_input(caller.tenant, history, request.input)
+            plan = self.assemble(caller, request, route, history, turn_input, locator)
+            ticket.report.response_id = plan.response["id"]
+            self._check(plan)
+            # Any other turn does nothing until the engine that serves it has accepted the caller.
+            if plan.tools.hosted or options.background or options.is_warm_up:
+                await self._auth.verify(caller)
+        return plan
+
+    def assemble(
+        self,
+        caller: Caller,
+        request: ResponseRequest,
+        route: Route,
+        history: LoadedHistory,
+        turn_input: TurnInput,
+        locator: Locator | None = None,
+    ) -> TurnPlan:
+        """The plan from its parts. It does no I/O and checks no limit, so it can also describe a stored turn."""
+        settings, transcript = self._settings.current, turn_input.transcript
+        tools = self._toolsets.parse(caller.tenant, request.tools, transcript.control_items)
+        locator = locator or new_locator(Address(history.partition, "").locator.tree if history.partition else None)
+        return TurnPlan(
+            caller=caller,
+            options=request.options,
+            settings=settings,
+            route=Route(route.model, route.listed, partial(_affinity_key, caller.tenant, request.options, transcript)),
+            history=history,
+            input=turn_input,
+            tools=tools,
+            prompt=_prompt_settings(caller, request, route.model, transcript, settings),
+            address=Address.of(caller.tenant, locator),
+            response=new_response(locator.id("resp"), request, route.model, tools.echo),
+        )
+
+    async def _load_history(self, tenant: str, options: Options) -> LoadedHistory:
+        if options.previous_response_id:
+            return await self._loader.chain(tenant, options.previous_response_id)
+        if options.conversation:
+            return await self._loader.conversation(tenant, options.conversation)
+        return NO_HISTORY
+
+    def _check(self, plan: TurnPlan) -> None:
+        """Refuses now whatever can be refused without I/O, so that even a background request gets its 400."""
+        options, tools, transcript = plan.options, plan.tools, plan.input.transcript
+        self._registry.check(tools.hosted, transcript, plan.settings)
+        transcript.check_pairs(open_calls=options.is_warm_up)
+        # A hosted tool's functions may not be known yet, and `tool_choice` may name one.
+        if not (options.is_warm_up or tools.hosted):
+            tools.client.allowed_tools(options.tool_choice)
+
+
+def _prompt_settings(
+    caller: Caller, request: ResponseRequest, model: str, transcript: Transcript, settings: Settings
+) -> PromptSettings:
+    options = request.options
+    text_format = options.text.format if options.text else None
+    effort = options.reasoning.effort if options.reasoning else None
+    for control in transcript.control_items:
+        if isinstance(update := control.item, ConfigurationUpdate):
+            if update.reasoning and update.reasoning.effort:
+                effort = update.reasoning.effort
+            if update.text and update.text.format:
+                text_format = update.text.format
+    if text_format and text_format.type == "json_schema" and text_format.json_schema is None:
+        raise missing("text.format.schema")
+
+    fields = sampling_fields(request) | {"model": model}
+    if effort:
+        fields["reasoning_effort"] = effort
+    if caller.default_priority:
+        fields.setdefault("priority", caller.default_priority)
+    return PromptSettings(fields, text_format, MessageStyle(reshape=reshape_for(model, settings)))
+
+
+def _affinity_key(tenant: str, options: Options, transcript: Transcript) -> bytes:
+    """Names the turn's thread. A chain goes by its first messages too, since its first turn looks like a replay's."""
+    named = options.prompt_cache_key or options.conversation
+    return tenant.encode() + (sha256(named.encode()).digest() if named else thread_digest(transcript))
