@@ -1,11 +1,15 @@
-"""A timeout that costs next to nothing to set or to push back, which a stream does at every token."""
+"""A timeout that is cheap to push back, which a stream does at every token."""
 
 import asyncio
 from typing import Self
 
 
 class Deadline:
-    """Raises TimeoutError from its block. The timer is set once, and looks at the real deadline when it fires."""
+    """A timeout that raises TimeoutError from its `with` block.
+
+    Unlike `asyncio.timeout`, it sets its timer once and looks at the real deadline only when that fires. While `paused`
+    is set, it does not run out.
+    """
 
     __slots__ = ("_at", "_cancelling", "_loop", "_passed", "_task", "_timer", "_timer_at", "paused", "seconds")
 
@@ -30,6 +34,7 @@ class Deadline:
             raise TimeoutError from None
 
     def restart(self, seconds: float) -> None:
+        """Ends any pause, and moves the deadline to `seconds` from now."""
         self.seconds = seconds
         self.paused = False
         self._at = self._loop.time() + seconds

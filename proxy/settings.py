@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, override
 from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
@@ -36,7 +36,7 @@ MessageShape = Literal["portable", "mistral", "single-call"]
 
 
 class SettingsError(Exception):
-    """One line that names the setting and says what is wrong with it."""
+    """A setting that cannot work. Its text is one line that names the setting and says what is wrong."""
 
 
 def _many(value: Any) -> Any:
@@ -155,6 +155,8 @@ class TenantSettings(BaseModel):
 
 
 class Settings(BaseSettings):
+    """The gateway's configuration. Each field's description is its `--help` text."""
+
     model_config = SettingsConfigDict(
         env_prefix="RG_", env_ignore_empty=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False
     )
@@ -238,10 +240,11 @@ class Settings(BaseSettings):
         self._given = given
 
     def reloaded(self) -> "Settings":
-        """The same flags and variables, over the file as it is now."""
+        """New settings from the same flags and variables, and from the file as it is now."""
         return load_settings(self._given)
 
     @classmethod
+    @override
     def settings_customise_sources(
         cls,
         settings_cls: type[BaseSettings],
@@ -340,7 +343,7 @@ def _setting_at(location: tuple[int | str, ...]) -> str:
 
 
 def load_settings(given: dict[str, Any]) -> Settings:
-    """Settings from `given`, the environment and the file. What is wrong is told without its value: it may be a key."""
+    """Settings from `given`, the environment and the file. An error never quotes a value, which may be a key."""
     try:
         return Settings(**given)
     except ValidationError as invalid:

@@ -5,7 +5,7 @@ __lazy_modules__ = ["proxy.cli.check.command", "proxy.server.run"]
 import argparse
 import sys
 from importlib.metadata import version
-from typing import Any, NoReturn, get_origin
+from typing import Any, NoReturn, get_origin, override
 
 from proxy.cli.check.command import check
 from proxy.server.run import serve
@@ -15,6 +15,7 @@ _FILE_ONLY = ("engine", "tenant")
 
 
 class _Parser(argparse.ArgumentParser):
+    @override
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized"):  # Its value may be a key.
             flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
@@ -23,6 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
+    @override
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         print(version("responses-gateway"))
         parser.exit()

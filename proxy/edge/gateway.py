@@ -91,7 +91,7 @@ class Gateway:
         if path := self.settings.current.config:
             tasks.every(reloading.POLL_SECONDS, reloading.SettingsWatcher(path, self.settings).poll)
         tasks.every(recovery.TICK_SECONDS, lambda: self._reaper.tick(take_orphans=not self.in_flight.closed))
-        tasks.every(_HOUSEKEEPING_SECONDS, self.store.measure)
+        tasks.every(_HOUSEKEEPING_SECONDS, self.store.report_health)
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
 
     async def _housekeeping(self) -> None:

@@ -20,7 +20,7 @@ from proxy.observe.logs import log
 from proxy.turn.cancel_scope import CancelScope
 from proxy.turn.stream import TurnResult
 from proxy.turn.turn import Turn
-from proxy.wire.codec import Json, encode, member, split_object
+from proxy.wire.codec import Json, encode, parse_member, split_object
 from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
 from proxy.wire.events import Event
 from proxy.wire.request import ResponseRequest, parse_request
@@ -123,7 +123,7 @@ class _Connection:
             if len(frame) > limit:
                 raise too_large(limit)
             members = split_object(frame)
-            kind, stream_id = member(members, "type"), _stream_id(members)
+            kind, stream_id = parse_member(members, "type"), _stream_id(members)
             stream = self._stream(stream_id)
             if kind == "response.steer":
                 await stream.send_json(_steering_refused(members))
@@ -145,7 +145,7 @@ class _Connection:
     def _check_room(self, members: dict[str, Raw], most_bytes: int) -> None:
         if self._waiting >= MAX_WAITING or self._waiting_bytes > most_bytes:
             error = LimitExceeded("websocket_queue", "Too many turns are waiting on this connection.", retry_after=1)
-            model = str(member(members, "model") or "")
+            model = str(parse_member(members, "model") or "")
             self._gateway.admission.report_refusal(self._request.caller, "websocket", model, error)
             raise error
 
@@ -167,7 +167,7 @@ class _Connection:
 
     async def _answer(self, stream: _Stream, members: dict[str, Raw]) -> None:
         """Runs one turn. One that fails takes its unstored parent with it, as the API has it."""
-        parent_id = member(members, "previous_response_id")
+        parent_id = parse_member(members, "previous_response_id")
         succeeded = False
         try:
             succeeded = await self._run_turn(stream, parse_request(members))
@@ -205,7 +205,7 @@ class _Connection:
 
 
 def _stream_id(members: dict[str, Raw]) -> str | None:
-    stream_id = member(members, "stream_id")
+    stream_id = parse_member(members, "stream_id")
     if stream_id is None or (isinstance(stream_id, str) and len(stream_id) <= _LONGEST_STREAM_ID):
         return stream_id
     raise invalid("stream_id", f"'stream_id' must be a string of at most {_LONGEST_STREAM_ID} characters.")
@@ -217,5 +217,5 @@ def _steering_refused(members: dict[str, Raw]) -> Json:
         "code": "steering_not_supported",
         "message": "A running response cannot be steered here.",
     }
-    steer = {name: member(members, name) for name in ("previous_response_id", "input")}
+    steer = {name: parse_member(members, name) for name in ("previous_response_id", "input")}
     return {"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error}

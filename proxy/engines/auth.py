@@ -1,4 +1,4 @@
-"""Has the engine judge a caller's credentials, for work that would not otherwise reach it."""
+"""Has an engine check a caller's credentials, for work that would not otherwise reach one."""
 
 import asyncio
 
@@ -13,16 +13,19 @@ from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, unauthorized
 
 _ACCEPTED_SECONDS = 5
-_NOT_A_REQUEST = (400, 422)
+_BAD_REQUEST = (400, 422)
 """What an engine says to `{}` once it has accepted the credentials."""
 
 
 class UpstreamAuth:
+    """Checks a forwarded key by posting `{}` to an engine's chat route, and remembers an accepted key briefly."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._accepted: TTLCache[str, bool] = TTLCache(10_000, _ACCEPTED_SECONDS)
 
     async def verify(self, caller: Caller) -> None:
+        """Raises a 401 or 403 if the engine refuses the caller, or a 503 if none can be asked."""
         if caller.authenticated or caller.tenant in self._accepted:
             return
         if caller.scope and caller.scope["type"] == "websocket" and "app" in caller.scope:
@@ -49,14 +52,17 @@ class UpstreamAuth:
 async def _ask(engine: Engine, caller: Caller) -> None:
     async with asyncio.timeout(PROBE_SECONDS):
         response = await engine.send("POST", CHAT, caller, [b"{}"])
-        if response.status_code not in _NOT_A_REQUEST:
-            raise await engine.refusal(response, caller)
+        if response.status_code not in _BAD_REQUEST:
+            raise await engine.read_error(response, caller)
         await read_reply(response)  # So that the connection can be used again.
 
 
 async def _ask_whole_app(caller: Caller, app: ASGIApp) -> None:
-    """Most authentication middleware lets every WebSocket by. If it sits outside ours, only a real request meets it."""
+    """Checks a WebSocket's caller with an HTTP request through the whole app.
+
+    Most authentication middleware lets every WebSocket by. If it sits outside ours, only a real request meets it.
+    """
     response = await app_engine(app).send("POST", CHAT, caller, [b"{}"])
     await close(response)
-    if response.status_code not in (*_NOT_A_REQUEST, 404):
+    if response.status_code not in (*_BAD_REQUEST, 404):
         raise unauthorized("The app does not accept these credentials.")

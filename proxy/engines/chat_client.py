@@ -1,4 +1,4 @@
-"""One generation, from request to last chunk, on whichever engine takes it."""
+"""Runs one generation, from the request to the last chunk, on whichever engine takes it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,7 +12,7 @@ from proxy.deadline import Deadline
 from proxy.engines import quirks
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import CHAT, Engine
-from proxy.engines.errors import EngineError, from_document
+from proxy.engines.errors import EngineError, error_from_body
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
 from proxy.engines.router import Route, Router
 from proxy.observe.report import TurnReport
@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 0.25
 
 
 class ChatClient(Struct):
-    """The generations of one turn."""
+    """Sends one turn's chat requests along its route, and adds their times and tokens to its report."""
 
     router: Router
     route: Route
@@ -36,6 +36,7 @@ class ChatClient(Struct):
     last_prompt: Prompt | None = None
 
     async def generate(self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler]) -> ChunkAssembler:
+        """Returns the whole reply. `new_reply` makes an assembler for each attempt, since a failed one is dropped."""
         return await self.router.run(self.route, partial(self._on_engine, request, new_reply))
 
     async def _on_engine(
@@ -74,7 +75,7 @@ class ChatClient(Struct):
                 response = await engine.send("POST", CHAT, report.caller, body)
                 del body  # The answer may take minutes.
                 if response.status_code != 200:
-                    raise await engine.refusal(response, report.caller)
+                    raise await engine.read_error(response, report.caller)
                 if _is_stream(response, asked=request.fields["stream"]):
                     try:
                         # In a task of its own, a token resumes three frames and not the twenty above this one.
@@ -119,5 +120,5 @@ def _is_stream(response: httpx.Response, *, asked: bool) -> bool:
 def _feed(reply: ChunkAssembler, chunks: Iterable[Chunk]) -> None:
     for chunk in chunks:
         if chunk.error or (chunk.message and not chunk.choices):
-            raise from_document({"error": chunk.error, "message": chunk.message, "code": chunk.code})
+            raise error_from_body({"error": chunk.error, "message": chunk.message, "code": chunk.code})
         reply.feed(chunk)

@@ -11,19 +11,22 @@ _SAME_NAME = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "
 
 
 class ChatRequest(Struct):
+    """A Chat Completions request. Its messages and tools are already encoded, and are sent without a copy."""
+
     prompt: Prompt
     allowed_tools: AllowedTools
     fields: Json
     """Everything but `messages` and `tools`."""
     tools: list[Json] | None = None
-    """Declarations that stand in for the offer's own."""
+    """Declarations to send in place of those of `allowed_tools`, once an engine has needed simpler ones."""
 
-    def changed(self, **fields: object) -> "ChatRequest":
-        """A None removes its field."""
+    def with_fields(self, **fields: object) -> "ChatRequest":
+        """A copy with these fields set. A None removes its field."""
         merged = {name: value for name, value in (self.fields | fields).items() if value is not None}
         return ChatRequest(self.prompt, self.allowed_tools, merged, self.tools)
 
     def encoded(self) -> list[bytes]:
+        """The body, in pieces."""
         fields = self.fields | {"stream_options": {"include_usage": True}} if self.fields.get("stream") else self.fields
         tools = (
             (b',"tools":', encode(self.tools) if self.tools else self.allowed_tools.encoded)
@@ -36,7 +39,7 @@ class ChatRequest(Struct):
 
 
 def sampling_fields(request: ResponseRequest) -> Json:
-    """Only what the caller set: an engine's defaults suit its model better than any that we could add."""
+    """The chat fields for what the caller set. Nothing else is added: an engine's defaults suit its model best."""
     options = request.options
     fields = request.engine_fields | {
         name: value for name in _SAME_NAME if (value := getattr(options, name)) is not None
@@ -49,6 +52,7 @@ def sampling_fields(request: ResponseRequest) -> Json:
 
 
 def response_format(form: TextFormat | None) -> Json | None:
+    """The chat `response_format` for a request's `text.format`."""
     if form is None or form.type == "text":
         return None
     if form.type == "json_object":

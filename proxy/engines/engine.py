@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
+from typing import Any, override
 
 import httpx
 from starlette.types import ASGIApp
 
-from proxy.engines.errors import EngineError, Fault, from_reply, unreachable
+from proxy.engines.errors import EngineError, Fault, error_from_response, unreachable
 from proxy.engines.in_process import InProcessTransport
 from proxy.engines.replies import read_reply
 from proxy.observe import metrics
@@ -27,22 +27,26 @@ _OWNERS: dict[str, EngineKind] = {
     "llamacpp": "llama.cpp",
     "tensorrt_llm": "tensorrt-llm",
 }
-_STRIKES = 3
-_LONGEST_REST = 30
+_FAILURES_TO_EJECT = 3
+_LONGEST_EJECTION = 30
 
 
-class _Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
+class _RequestStream(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self._pieces = pieces
 
+    @override
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._pieces)
 
+    @override
     async def __aiter__(self) -> AsyncIterator[bytes]:
         yield b"".join(self._pieces)
 
 
 class Engine:
+    """One Chat Completions server, with its transport, its models, its health and its load."""
+
     def __init__(self, settings: EngineSettings, transport: httpx.AsyncBaseTransport, address: str = "") -> None:
         """`address` is one of several that the URL's host name resolves to."""
         self.settings = settings
@@ -58,7 +62,7 @@ class Engine:
         self.cards: dict[str, Json] | None = None
         """What it last listed, by model."""
         self.context_lengths: dict[str, int] = {}
-        """For engines whose model list does not give them."""
+        """The context length of each model, for an engine whose model list does not give it."""
         self.detected: EngineKind | None = None
         self.needs_caller_key = False
         """It shows its models only to a caller's key."""
@@ -66,8 +70,8 @@ class Engine:
         self.healthy = False
         self.probed = False
         self.load = 0
-        self._strikes = 0
-        self._resting_until = 0.0
+        self._failures_in_a_row = 0
+        self._ejected_until = 0.0
 
     @property
     def kind(self) -> EngineKind:
@@ -75,6 +79,7 @@ class Engine:
 
     @property
     def models(self) -> dict[str, Json] | None:
+        """The card of each model that it serves, by name, or None if that is not known."""
         cards = self.cards or {}
         if not self.settings.models:
             return cards or None
@@ -90,7 +95,7 @@ class Engine:
         headers: Headers = JSON_HEADERS,
         query: bytes = b"",
     ) -> httpx.Response:
-        """The response's stream is open: the caller closes it."""
+        """Sends a request with the right credentials. The response's stream is open, and the caller closes it."""
         if path not in self._urls:
             self._urls[path] = httpx.URL(self.name + path)
         sent = [*self._host, *headers]
@@ -103,21 +108,22 @@ class Engine:
         extensions = {"sni_hostname": self._sni, "caller": caller}
         url = self._urls[path].copy_with(query=query) if query else self._urls[path]
         try:
-            request = httpx.Request(method, url, headers=sent, stream=_Pieces(body), extensions=extensions)
+            request = httpx.Request(method, url, headers=sent, stream=_RequestStream(body), extensions=extensions)
             return await self.transport.handle_async_request(request)
         except httpx.TransportError as error:
             raise unreachable(error) from error
 
-    async def refusal(self, response: httpx.Response, caller: Caller | None) -> EngineError:
+    async def read_error(self, response: httpx.Response, caller: Caller | None) -> EngineError:
+        """Reads and closes a response that is not a success, and returns the error that it stands for."""
         ours = bool(self.settings.api_key) or (caller is not None and caller.name != "" and not caller.credentials)
-        return from_reply(response, await read_reply(response), own_key=ours)
+        return error_from_response(response, await read_reply(response), own_key=ours)
 
-    async def ask(self, path: str, caller: Caller | None, question: Json | None = None) -> Any:
+    async def request_json(self, path: str, caller: Caller | None, question: Json | None = None) -> Any:
         """The JSON answer to a GET or, with a `question`, a POST. None if it is not JSON."""
         method, body = ("GET", []) if question is None else ("POST", [encode(question)])
         response = await self.send(method, path, caller, body)
         if response.status_code != 200:
-            raise await self.refusal(response, caller)
+            raise await self.read_error(response, caller)
         try:
             return decode(await read_reply(response))
         except DECODE_ERRORS:
@@ -127,7 +133,7 @@ class Engine:
         """Learns whether it is alive, what it serves and what it is. Never generates."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                self._learn(await self.ask("/v1/models", caller))
+                self._learn(await self.request_json("/v1/models", caller))
                 self.detected = self.detected or await self._detect_ollama(caller)
             alive = True
             if caller is None:
@@ -141,7 +147,7 @@ class Engine:
                 self.needs_caller_key = True
             elif status == 404:  # It has no list to give, to anyone.
                 self.listed_at = time.monotonic()
-        self._set_healthy(alive and (self.healthy or time.monotonic() >= self._resting_until))
+        self._set_healthy(alive and (self.healthy or time.monotonic() >= self._ejected_until))
 
     def _learn(self, listing: Any) -> None:
         listed = listing.get("data") if isinstance(listing, dict) else None
@@ -155,7 +161,7 @@ class Engine:
 
     async def _detect_ollama(self, caller: Caller | None) -> EngineKind:
         try:
-            answer = await self.ask("/api/version", caller)
+            answer = await self.request_json("/api/version", caller)
         except EngineError:
             return "generic"
         return "ollama" if isinstance(answer, dict) and "version" in answer else "generic"
@@ -165,19 +171,24 @@ class Engine:
         metrics.engine_load(self.name).set(self.load)
 
     def succeeded(self) -> None:
-        self._strikes = 0
+        self._failures_in_a_row = 0
         if not self.healthy:
             self._set_healthy(True)
 
     def failed(self, fault: Fault, *, replaceable: bool) -> None:
-        """Errors alone never eject the last engine: that would turn some failures into all."""
+        """Counts a failure, and ejects the engine if it is unreachable or keeps failing.
+
+        Errors alone never eject one that is not `replaceable`: that would turn some failures into all.
+        """
         if fault is Fault.UNREACHABLE:
             self._set_healthy(False)
         if fault not in (Fault.REQUEST, Fault.BUSY):
-            self._strikes += 1
-            if self._strikes >= _STRIKES and replaceable:
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= _FAILURES_TO_EJECT and replaceable:
                 # It may answer probes and still fail requests, so each relapse keeps it out for longer.
-                self._resting_until = time.monotonic() + min(self._strikes - _STRIKES + 2, _LONGEST_REST)
+                self._ejected_until = time.monotonic() + min(
+                    self._failures_in_a_row - _FAILURES_TO_EJECT + 2, _LONGEST_EJECTION
+                )
                 self._set_healthy(False)
 
     def _set_healthy(self, healthy: bool) -> None:
@@ -195,7 +206,7 @@ class Engine:
 
 
 def app_engine(app: ASGIApp, kind: EngineKind | None = None) -> Engine:
-    """An ASGI app in this process. It is there for as long as we are, and speaks only to callers."""
+    """The engine that is an ASGI app in this process. It is always healthy, and is asked only for a caller."""
     engine = Engine(EngineSettings(url="http://app", kind=kind), InProcessTransport(app))
     engine.healthy = engine.probed = engine.needs_caller_key = True
     return engine

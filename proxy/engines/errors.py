@@ -36,6 +36,8 @@ _FAULTS = {429: Fault.BUSY, 502: Fault.UNHEALTHY, 503: Fault.UNHEALTHY, 504: Fau
 
 
 class EngineError(ApiError):
+    """A failure of one request to one engine. Its `fault` decides whether another engine is tried."""
+
     def __init__(self, status: int, code: str, message: str, fault: Fault = Fault.REQUEST) -> None:
         super().__init__(status, code, message[:_LONGEST_MESSAGE], retry_after=1 if status == 503 else None)
         self.fault = fault
@@ -46,7 +48,7 @@ class EngineError(ApiError):
         self.engine_status: int | None = None
         self.details: dict[str, Any] = {}
         self.reply: tuple[httpx.Response, bytes] | None = None
-        """The engine's own words, for routes that pass through."""
+        """The engine's own response and body, for routes that pass through."""
 
     @property
     def retryable(self) -> bool:
@@ -73,20 +75,21 @@ def unreachable(cause: BaseException) -> EngineError:
     return error
 
 
-def broken_off(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:
+def broken_reply(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:
     return EngineError(502, "engine_error", f"The engine's answer broke off: {reason}.", fault)
 
 
 def connection_lost() -> EngineError:
-    return broken_off("the connection was lost", Fault.UNREACHABLE)
+    return broken_reply("the connection was lost", Fault.UNREACHABLE)
 
 
 def timed_out(seconds: float) -> EngineError:
-    """Never moved: the engine may be busy with this very request, and so would the next be."""
+    """The error for a silent engine. It is not retried: the request itself may be what keeps an engine busy."""
     return EngineError(504, "engine_timeout", f"The engine sent nothing for {seconds:g} seconds.", Fault.UNCLEAR)
 
 
-def from_reply(response: httpx.Response, body: bytes, *, own_key: bool) -> EngineError:
+def error_from_response(response: httpx.Response, body: bytes, *, own_key: bool) -> EngineError:
+    """The error for an HTTP response that is not a success. `own_key` is whether the key sent was the gateway's."""
     status = response.status_code
     try:
         document = decode(body)
@@ -97,7 +100,7 @@ def from_reply(response: httpx.Response, body: bytes, *, own_key: bool) -> Engin
             502, "engine_refused_key", "The engine refused the gateway's key; check --upstream-api-key."
         )
     else:
-        error = from_document(document, status if status >= 400 else 502)
+        error = error_from_body(document, status if status >= 400 else 502)
         error.reply = (response, body) if status >= 400 else None
     error.engine_status = status
     if retry_after := response.headers.get("retry-after"):
@@ -105,8 +108,8 @@ def from_reply(response: httpx.Response, body: bytes, *, own_key: bool) -> Engin
     return error
 
 
-def from_document(document: Any, status: int | None = None) -> EngineError:
-    """With no `status`, the error came inside a stream that had begun with 200."""
+def error_from_body(document: Any, status: int | None = None) -> EngineError:
+    """The error that a JSON body describes. With no `status`, it came inside a stream that began with 200."""
     inner = (document.get("error") or document) if isinstance(document, dict) else document
     details = inner if isinstance(inner, dict) else {"message": inner}
     code = details.get("code")

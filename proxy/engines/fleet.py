@@ -16,8 +16,8 @@ from proxy.settings import EngineSettings, LiveSettings, Settings
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json
 
-_SICK_PROBE_SECONDS = 0.5
-_LOCKED_LIST_SECONDS = 30
+_UNHEALTHY_PROBE_SECONDS = 0.5
+_PRIVATE_LIST_SECONDS = 30
 
 
 class Fleet:
@@ -29,7 +29,7 @@ class Fleet:
         self._is_fixed = only is not None
         self.engines: list[Engine] = [only] if only else []
         self.departed_models: set[str] = set()
-        """Served by an address that a name no longer resolves to. They are away, not unknown."""
+        """The models of addresses that a DNS name no longer has. A request for one gets a 503, not a 404."""
         self._members: dict[str, dict[str, Engine]] = {}
         self._tasks: dict[str | Engine, asyncio.Task[None]] = {}
         self._probes: dict[Engine, asyncio.Task[None]] = {}
@@ -123,12 +123,12 @@ class Fleet:
             await self._probe(engine)
             due = time.monotonic() + self.settings.probe_interval
             while True:
-                await asyncio.sleep(min(_SICK_PROBE_SECONDS, self.settings.probe_interval))
+                await asyncio.sleep(min(_UNHEALTHY_PROBE_SECONDS, self.settings.probe_interval))
                 if not engine.healthy or time.monotonic() >= due:
                     break
 
     async def _probe(self, engine: Engine) -> None:
-        """However many callers want a fresh list, an engine has one probe in flight."""
+        """Probes an engine, or waits for the probe that is in flight already."""
         if engine not in self._probes:
             self._probes[engine] = asyncio.create_task(engine.probe())
             self._probes[engine].add_done_callback(lambda _: self._probes.pop(engine))
@@ -146,17 +146,18 @@ class Fleet:
         )
 
     def is_stale(self) -> bool:
-        """Whether there is a list that only a caller can get, and it is missing or old."""
-        too_old = time.monotonic() - _LOCKED_LIST_SECONDS
+        """Whether a model list that needs a caller's key is missing or old."""
+        too_old = time.monotonic() - _PRIVATE_LIST_SECONDS
         return any(engine.needs_caller_key and engine.healthy and engine.listed_at < too_old for engine in self.engines)
 
-    def is_settled(self) -> bool:
+    def is_discovered(self) -> bool:
+        """Whether every name has been resolved, and every engine probed, at least once."""
         return all(e.probed for e in self.engines) and all(event.is_set() for event in self._resolved.values())
 
     def models(self) -> dict[str, Json]:
         return {name: card for engine in self.engines for name, card in (engine.models or {}).items()}
 
-    def listing(self, model: str) -> list[Engine]:
+    def engines_for(self, model: str) -> list[Engine]:
         """The engines that list the model, or are declared to serve it."""
         return [engine for engine in self.engines if model in (engine.models or ())]
 

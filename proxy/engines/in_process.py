@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import override
 
 import httpx
 from starlette.types import ASGIApp, Message
@@ -19,6 +20,7 @@ class InProcessTransport(httpx.AsyncBaseTransport):
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
+    @override
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         outer = request.extensions["caller"].scope
         path = outer.get("root_path", "") + request.url.path
@@ -101,6 +103,7 @@ class _InnerCall(httpx.AsyncByteStream):
             raise httpx.ReadError("the app ended before its response did")
         return self._messages.pop(0)
 
+    @override
     async def __aiter__(self) -> AsyncIterator[bytes]:
         more = True
         while more:
@@ -113,6 +116,7 @@ class _InnerCall(httpx.AsyncByteStream):
             more = all(message.get("more_body") for message in messages)
             yield b"".join([message.get("body", b"") for message in messages])
 
+    @override
     async def aclose(self) -> None:
         """The app hears a disconnect, and is cancelled if it does not act on it. Its background tasks are let be."""
         self._closed.set()

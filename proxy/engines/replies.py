@@ -7,7 +7,7 @@ import httpx
 from msgspec import Struct
 
 from proxy.deadline import Deadline
-from proxy.engines.errors import broken_off, connection_lost, timed_out
+from proxy.engines.errors import broken_reply, connection_lost, timed_out
 from proxy.settings import MIB, Settings
 from proxy.wire.chat import MalformedReply
 
@@ -30,14 +30,14 @@ async def close(response: httpx.Response) -> None:
 
 
 async def read_reply(response: httpx.Response) -> bytes:
-    """Closes the response."""
+    """Reads a whole body, within `MAX_REPLY`, and closes the response."""
     pieces, size = [], 0
     try:
         async for piece in stream_of(response):
             pieces.append(piece)
             size += len(piece)
             if size > MAX_REPLY:
-                raise broken_off(f"it is larger than {MAX_REPLY} bytes")
+                raise broken_reply(f"it is larger than {MAX_REPLY} bytes")
     except httpx.TransportError as error:
         raise connection_lost() from error
     finally:
@@ -50,7 +50,7 @@ def answer_deadline(settings: Settings, *, streamed: bool) -> Deadline:
 
 
 class AsEngineErrors(Struct):
-    """Whatever way an exchange fails in this block, it is raised as an EngineError."""
+    """A context manager that turns any failure of an exchange with an engine into an EngineError."""
 
     deadline: Deadline
 
@@ -63,4 +63,4 @@ class AsEngineErrors(Struct):
         if isinstance(failure, httpx.TransportError):
             raise connection_lost() from failure
         if isinstance(failure, MalformedReply):
-            raise broken_off(str(failure)) from failure
+            raise broken_reply(str(failure)) from failure

@@ -1,1 +1,1 @@
-"""Everything a turn remembers, read from its input and from the store."""
+"""Reads what a turn follows and what it adds: chains, conversations, input items and their files."""

@@ -1,4 +1,4 @@
-"""Inline files become text."""
+"""Extracts the text of files that are sent inline."""
 
 import asyncio
 import base64
@@ -25,6 +25,8 @@ class _Unreadable(Exception):
 
 
 class DocumentReader:
+    """Reads text files and PDFs. A PDF is read in a process of its own, and its text is cached."""
+
     def __init__(self) -> None:
         self._processes = asyncio.Semaphore(2)
         self._extracted: TTLCache[tuple[str, bytes], str] = TTLCache(MAX_FILE, CACHE_SECONDS, getsizeof=len)
@@ -76,7 +78,7 @@ def _inline_data(part: FilePart) -> str:
 
 
 def _decoded(file_data: str) -> bytes:
-    """A data URL, or bare base64."""
+    """The bytes of a data URL, or of bare base64."""
     header, _, body = file_data.partition(",") if file_data.startswith("data:") else (";base64", "", file_data)
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(body)

@@ -13,7 +13,7 @@ from proxy.settings import MIB, LiveSettings
 from proxy.store.records import CompressedPrefix
 from proxy.translation.entries import Entry
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
-from proxy.wire.codec import decode, encode, load, split_array
+from proxy.wire.codec import decode, encode, parse_json, split_array
 from proxy.wire.errors import invalid
 
 
@@ -68,7 +68,7 @@ class InputReader:
         for start, end in _batches(raw_items):
             if start or len(sent) > MIB:
                 await asyncio.sleep(0)
-            items: list[Any] = load(encode(raw_items[start:end]), param)
+            items: list[Any] = parse_json(encode(raw_items[start:end]), param)
             if await self._reader.resolve(tenant, items, param, known + start):
                 raw_items[start:end], resolved = [Raw(encode(item)) for item in items], True
             batch = await self._reader.entries(tenant, items, param, known + start)

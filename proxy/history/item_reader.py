@@ -21,6 +21,7 @@ BATCH = 500
 
 
 def mark_stored(entries: list[Entry]) -> None:
+    """Notes that these entries were accepted once, so that a later deletion does not make them an error."""
     for entry in entries:
         if isinstance(entry, ToolResult | ControlItem):
             entry.stored = True
@@ -52,6 +53,7 @@ class ItemReader:
         return True
 
     async def entries(self, tenant: str, items: Sequence[Any], param: str, first_index: int = 0) -> list[Entry]:
+        """The entries of items that a request sent at `param`, starting at `first_index`."""
         entries: list[Entry] = []
         for start in range(0, len(items), BATCH):
             if start:
@@ -62,7 +64,7 @@ class ItemReader:
         return entries
 
     async def stored_entries(self, tenant: str, items: Sequence[Json | None]) -> list[Entry]:
-        """None stands where something was deleted."""
+        """The entries of items that the gateway stored or made. None stands where something was deleted."""
         entries: list[Entry] = []
         run: list[Json] = []
         for item in items:
@@ -97,7 +99,7 @@ class ItemReader:
     async def _open(self, tenant: str, sealed: list[tuple[wire.ReasoningItem | wire.Compaction, str]]) -> None:
         keyring, outage = self._store.keyring, None
         try:
-            await keyring.learn(blob for _, blob in sealed)
+            await keyring.fetch_keys(blob for _, blob in sealed)
         except StoreError as error:
             outage = error
         for item, blob in sealed:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxy.store.backend import Row
-from proxy.store.records import Items, unpack_value
+from proxy.store.records import ItemsRecord, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, status_of
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire.codec import Json, decode
@@ -19,6 +19,8 @@ _WITH_STATUS = ("message", "function_call", "function_call_output", "custom_tool
 
 
 class ListedItem(NamedTuple):
+    """One item of a listing, with the key of its row and its position there."""
+
     item: Json
     key: str
     position: int
@@ -27,11 +29,11 @@ class ListedItem(NamedTuple):
     """The id that its place gives it. It goes by this one unless it came with another."""
 
 
-def record_in(row: Row) -> Items:
-    return Items() if status_of(row) == DELETED else unpack_value(row.data, Items)
+def record_in(row: Row) -> ItemsRecord:
+    return ItemsRecord() if status_of(row) == DELETED else unpack_value(row.data, ItemsRecord)
 
 
-def items_in(partition: str, key: str, record: Items) -> Iterator[ListedItem]:
+def items_in(partition: str, key: str, record: ItemsRecord) -> Iterator[ListedItem]:
     return listed_items(partition, key, decode(record.input), decode(record.output))
 
 
@@ -42,10 +44,11 @@ def listed_items(
     for position, item in enumerate([*inputs, *outputs]):
         if item is not None:
             own_id = locator.id(_PREFIXES.get(fill_type(item), "item"), f"i{position:x}")
-            yield ListedItem(shown(item, own_id), key, position, position >= len(inputs), own_id)
+            yield ListedItem(as_listed(item, own_id), key, position, position >= len(inputs), own_id)
 
 
-def shown(item: Json, own_id: str) -> Json:
+def as_listed(item: Json, own_id: str) -> Json:
+    """An item with the id, status and parts that the API's lists give it."""
     listed = {name: value for name, value in item.items() if value is not None}
     if not isinstance(listed.get("id"), str) or not listed["id"]:
         listed["id"] = own_id
@@ -96,6 +99,7 @@ class Listing:
         return self.entries[self.positions[item_id]] if item_id in self.positions else None
 
     def page(self, after: str | None, limit: int, order: str, *, skip_last_output: bool = False) -> Json:
+        """One page, as the API's list object. `skip_last_output` leaves out the newest turn's output."""
         end = len(self.entries)
         while skip_last_output and end and self.entries[end - 1].is_output and self.entries[end - 1].key == self.newest:
             end -= 1

@@ -14,7 +14,7 @@ _ROWS = (attrgetter("output"), attrgetter("response"), attrgetter("items"))
 
 
 async def referenced_items(backend: Backend, tenant: str, names: set[str]) -> dict[str, Json]:
-    """By name. It lacks those that are not stored."""
+    """The items that have these ids, by id. Any that is not stored is left out."""
     wanted = {name: Address.of(tenant, locator) for name in names if (locator := locate_item(name))}
     found: dict[str, Json] = {}
     for key_of in _ROWS:

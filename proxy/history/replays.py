@@ -1,4 +1,4 @@
-"""A stateless agent's request is mostly its previous request. This remembers what that translated to."""
+"""Caches translated replays. A stateless agent's request is mostly its previous one, with a few items added."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -10,15 +10,17 @@ from proxy.store.records import CompressedPrefix
 from proxy.translation.transcript import Transcript
 
 STRIDE = 4096
-"""A request is found by the bytes before its last multiple of this. So no shorter one is kept."""
+"""An input's key is a sample of the bytes before the last multiple of this in it, so no shorter input is cached."""
 _STRIDES_BACK = 1024
 _SAMPLE = 256
 _COPIES = 3  # The bytes as sent, the entries, and the encoded messages.
 
-Key = tuple[str, int, bytes]
+type Key = tuple[str, int, bytes]
 
 
 class Replay(NamedTuple):
+    """The `input` of an earlier request, with its number of items and what it translated to."""
+
     sent: memoryview
     """The array, up to the end of its last item."""
     length: int
@@ -37,6 +39,8 @@ def _key(tenant: str, sent: bytes, offset: int) -> Key:
 
 
 class ReplayCache:
+    """Finds, for a request's `input`, the longest earlier `input` of the same tenant that it starts with."""
+
     def __init__(self, capacity: int) -> None:
         self._seen: TTLCache[Key, Replay] = TTLCache(
             capacity, CACHE_SECONDS, getsizeof=lambda seen: _COPIES * len(seen.sent)
@@ -46,7 +50,7 @@ class ReplayCache:
         self._seen.expire()
 
     def longest_prefix(self, tenant: str, sent: bytes) -> Replay | None:
-        """A key only finds a candidate. That counts once its bytes are seen to be the very start of `sent`."""
+        """The longest cached replay that `sent` starts with. A key finds a candidate, and its bytes are compared."""
         for offset in islice(range(len(sent) // STRIDE * STRIDE, 0, -STRIDE), _STRIDES_BACK):
             key = _key(tenant, sent, offset)
             if key in self._seen and (seen := self._seen.get(key)) and sent.startswith(seen.sent):
@@ -62,7 +66,7 @@ class ReplayCache:
         compressed_prefix: CompressedPrefix,
         prefix: Replay | None,
     ) -> None:
-        """An earlier request stays too, for a retry or an edit. The one before that goes."""
+        """Caches a request's input. The one before it stays too, for a retry or an edit, and older ones go."""
         end = sent.rfind(b"}") + 1
         if end < STRIDE or _COPIES * end > self._seen.maxsize:
             return

@@ -1,11 +1,11 @@
-"""One line for each thing that happens: readable on a terminal, and JSON anywhere else."""
+"""The log: one line for each thing that happens, readable on a terminal and JSON anywhere else."""
 
 import logging
 import sys
 import time
 import traceback
 from functools import lru_cache
-from typing import Any
+from typing import Any, override
 
 from proxy.wire.codec import encode
 
@@ -21,6 +21,7 @@ class Fields:
         self.event = event
         self.values = values
 
+    @override
     def __str__(self) -> str:
         pairs = (f"{name}={_plain(value)}" for name, value in self.values.items() if value is not None)
         return " ".join((self.event, *pairs))
@@ -36,6 +37,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._terminal = sys.stderr.isatty()
 
+    @override
     def emit(self, record: logging.LogRecord) -> None:
         try:
             sys.stderr.write(self._readable(record) if self._terminal else self._json(record))
@@ -71,7 +73,7 @@ def _frames(record: logging.LogRecord) -> str:
 
 
 def configure(level: str) -> None:
-    """For the command only: an app that embeds the gateway keeps its own logging."""
+    """Sends the log to standard error. Only the command calls this: an app that embeds the gateway has its own."""
     handler = _Handler()
     # Libraries log URLs and payloads, so only the server's and the trace exporter's troubles are let through.
     logging.getLogger().addHandler(logging.NullHandler())

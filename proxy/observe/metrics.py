@@ -64,7 +64,10 @@ settings_ok = _latest("settings_ok", "0 while the settings file on disk is one t
 
 
 def forget_engine(name: str) -> None:
-    """An engine that left the fleet is not one that is down. Workers' files cannot drop a series, so they hold NaN."""
+    """Removes the series of an engine that has left the fleet, so that it does not look down.
+
+    The files that several workers share cannot drop a series, so there it is set to NaN.
+    """
     if SHARED_FOLDER in os.environ:
         _engine_up.labels(name).set(float("nan"))
     else:
@@ -75,7 +78,7 @@ def forget_engine(name: str) -> None:
 
 
 def forget_dead_workers(folder: Path) -> None:
-    """A worker that replaces one that crashed clears the gauges which that one left behind."""
+    """Clears the gauges that crashed workers have left in the shared folder."""
     if os.name != "posix":  # There, signal 0 would end the process.
         return
     for pid in {int(file.stem.rpartition("_")[2]) for file in folder.glob("gauge_live*.db")}:

@@ -16,6 +16,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Tracer:
+    """Exports one span for each turn to an OTLP collector."""
+
     def __init__(self, endpoint: str) -> None:
         self._provider = TracerProvider(
             resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "responses-gateway")})
@@ -25,7 +27,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("responses-gateway")
 
     def start(self, trace: Headers) -> tuple[Span, Headers]:
-        """A span under the caller's, and the headers that put the engine's spans under it in turn."""
+        """Starts a span under the caller's. Returns it, with the headers that put the engine's spans under it."""
         parent = _PROPAGATOR.extract({name.decode(): value.decode("latin-1") for name, value in trace})
         span = self._tracer.start_span("chat", parent, SpanKind.CLIENT, {"gen_ai.operation.name": "chat"})
         carrier: dict[str, str] = {}
@@ -34,7 +36,7 @@ class Tracer:
 
     @staticmethod
     def end(span: Span, line: dict[str, Any]) -> None:
-        """`line` is the turn's log line."""
+        """Ends a span, with attributes from the turn's log line."""
         attributes = {
             "gen_ai.provider.name": "openai",
             "gen_ai.request.model": line["model"],

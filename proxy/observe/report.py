@@ -1,4 +1,4 @@
-"""What is measured of one turn, and its way into the metrics, the log and the trace."""
+"""What is measured of one turn, for the metrics, the log and the trace."""
 
 import logging
 from time import perf_counter
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class TurnReport(Struct):
+    """The measurements of one turn, filled in as it runs. Its times are from `perf_counter`."""
+
     caller: Caller
     transport: str
     started: float = field(default_factory=perf_counter)
@@ -41,6 +43,7 @@ class TurnReport(Struct):
         self._trace = tracer, span
 
     def publish(self, status: str, error: ApiError | None = None) -> None:
+        """Writes the turn's metrics and its log line, and ends its span."""
         now, model, usage = perf_counter(), self.model, self.usage
         if error:
             error.logged = True

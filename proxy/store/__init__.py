@@ -1,1 +1,1 @@
-"""What is kept, and the rules for keeping it, over Redis or SQLite."""
+"""What the gateway keeps, and the rules for keeping it, over Redis or SQLite."""

@@ -143,10 +143,10 @@ class Backend(Protocol):
         """Runs the transaction atomically. Returns False if a guard failed."""
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        """The entries whose end is past `after`."""
+        """Up to `limit` entries of a log whose end is past `after`, each with its end."""
 
     def subscribe(self) -> AsyncIterator[str | None]:
-        """Each topic notified. It starts with None, once listening has begun."""
+        """Yields each topic that is published, on any replica. It first yields None, once listening has begun."""
 
     async def lease(self, names: Sequence[str], seconds: float) -> None:
         """Takes or extends leases, by the store's own clock."""
@@ -154,7 +154,7 @@ class Backend(Protocol):
     async def end_lease(self, name: str) -> None: ...
 
     async def take_lapsed(self, seconds: float, limit: int) -> list[str]:
-        """Leases that ran out, extended so that no other caller gets them too."""
+        """Returns up to `limit` leases that have run out, and extends them so that no other caller gets them too."""
 
     async def usage(self) -> StoreUsage: ...
 
@@ -162,6 +162,8 @@ class Backend(Protocol):
 
 
 class StoreError(ApiError):
+    """The store cannot be reached, or is full."""
+
     def __init__(self, cause: object, *, full: bool = False) -> None:
         if full:
             super().__init__(503, "store_full", "The gateway's store is full.", retry_after=30)

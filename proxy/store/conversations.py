@@ -20,7 +20,7 @@ from proxy.store.backend import (
     Transaction,
     Write,
 )
-from proxy.store.records import Items, expiry, pack_value, unpack_value
+from proxy.store.records import ItemsRecord, expiry, pack_value, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version, status_of
 from proxy.wire.codec import Json, decode, encode, split_array
 from proxy.wire.errors import not_found
@@ -30,6 +30,8 @@ _UNTIL_DELETED = 36500 * DAY
 
 
 class Conversation(NamedTuple):
+    """A conversation's head row as it was read. `fields` is the object that the API returns."""
+
     partition: str
     key: str
     newest: str
@@ -61,7 +63,7 @@ class Conversations:
         writes: list[Write] = [Put(key, address.items if items else "", data=await pack_value(fields))]
         if items:
             writes += [
-                Put(address.items, DONE, data=await pack_value(Items(Raw(items)))),
+                Put(address.items, DONE, data=await pack_value(ItemsRecord(Raw(items)))),
                 Renew(address.items, expires),
             ]
         await self._backend.apply(address.partition, Transaction([*writes, Renew(key, expires)], [Guard(key, None)]))
@@ -77,7 +79,7 @@ class Conversations:
         raise not_found("conversation", conversation_id)
 
     async def _retrying(self, conversation: Conversation, attempt: Callable[[Conversation], Awaitable[bool]]) -> None:
-        """Each attempt expects the head that it read, so writers queue up behind one another and never interleave."""
+        """Repeats `attempt`, on a fresh head each time, until its guard holds. So writers never interleave."""
         pause = 0.0
         while not await attempt(conversation):
             await asyncio.sleep(random.uniform(0, pause))
@@ -101,7 +103,7 @@ class Conversations:
         self,
         conversation: Conversation,
         address: Address,
-        items: Items,
+        items: ItemsRecord,
         commit: Callable[[Transaction], Awaitable[bool]],
     ) -> None:
         """Adds a row of items. `commit` applies the transaction, with any of its own, or returns False to try again."""
@@ -120,7 +122,7 @@ class Conversations:
             applied = await self._backend.apply(address.partition, transaction)
             return applied or await self._backend.read([(address.partition, address.items)]) != [None]
 
-        await self.append(conversation, address, Items(Raw(items)), commit)
+        await self.append(conversation, address, ItemsRecord(Raw(items)), commit)
 
     async def add_turn(self, conversation: Conversation, turn: NewTurn) -> None:
         async def commit(transaction: Transaction) -> bool:
@@ -129,15 +131,15 @@ class Conversations:
         await self.append(conversation, turn.address, items_of(turn), commit)
 
     async def delete_item(self, conversation: Conversation, key: str, position: int) -> None:
-        """A null takes the item's place, so the ids of its neighbours, which count positions, stay the same."""
+        """Deletes one item. A null takes its place, since its neighbours' ids count positions."""
         while True:
             (row,) = await self._backend.read([(conversation.partition, key)])
             if row is None or status_of(row) == DELETED:
                 return
-            record = unpack_value(row.data, Items)
+            record = unpack_value(row.data, ItemsRecord)
             items = [*split_array(record.input), *split_array(record.output)]
             items[position] = Raw(b"null")
-            data = await pack_value(Items(Raw(encode(items))))
+            data = await pack_value(ItemsRecord(Raw(encode(items))))
             writes = [Put(key, new_state(DONE), row.parent, data=data), *new_version(self._version_expiry())]
             transaction = Transaction(writes, [Guard(key, row.state)], even_when_full=True)
             if await self._backend.apply(conversation.partition, transaction):
@@ -147,7 +149,7 @@ class Conversations:
         return max(self._expiry(), self._turns.expiry())
 
     async def delete(self, conversation: Conversation) -> None:
-        """Its responses go on without the items, so these leave tombstones that last as long as a response does."""
+        """Deletes a conversation. Its responses go on without its items, which leave tombstones for as long."""
         expires = self._turns.expiry()
 
         async def attempt(head: Conversation) -> bool:
@@ -163,10 +165,13 @@ class Conversations:
         await self._retrying(conversation, attempt)
 
 
-def _without_compaction(items: Items) -> Items:
-    """For a turn that another overtook. Its summary would replace items that it never saw."""
-    return Items(items.input, Raw(encode([item for item in decode(items.output) if item["type"] != "compaction"])))
+def _without_compaction(items: ItemsRecord) -> ItemsRecord:
+    """The items without any summary, for a turn that another overtook: it would replace items it never saw."""
+    return ItemsRecord(
+        items.input, Raw(encode([item for item in decode(items.output) if item["type"] != "compaction"]))
+    )
 
 
-def items_of(turn: NewTurn) -> Items:
-    return Items(Raw(turn.input), turn.response["output"], turn.tokens)
+def items_of(turn: NewTurn) -> ItemsRecord:
+    """What a turn adds to its conversation."""
+    return ItemsRecord(Raw(turn.input), turn.response["output"], turn.tokens)

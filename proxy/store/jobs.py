@@ -47,7 +47,7 @@ ENTRIES_PER_READ = 8
 
 
 class RestartRecord(Struct):
-    """What another replica needs to run the turn again. Only a turn that needs no credentials has one."""
+    """What another replica needs to run a turn again. Only a turn that needs no credentials has one."""
 
     tenant_name: str
     request: dict[str, Raw]
@@ -106,6 +106,7 @@ class Jobs:
         raise ClaimLost
 
     async def owns(self, claim: Claim) -> bool:
+        """Whether the claim still holds. If it does, the claim is brought up to the stored status."""
         (row,) = await self._backend.read([(claim.address.partition, claim.address.response)])
         if row and token_of(row.state) == token_of(claim.state):
             claim.state = row.state
@@ -170,13 +171,15 @@ class Jobs:
         return events
 
     async def renew(self, claims: Sequence[Claim], most_orphans: int) -> list[Address]:
-        """Also takes the leases of that many turns whose owners have not renewed theirs."""
+        """Renews the leases of `claims`. Also takes and returns up to `most_orphans` turns whose leases have lapsed."""
         if claims:
             await self._backend.lease([claim.address.lease for claim in claims], LEASE_SECONDS)
         return [Address.of_lease(name) for name in await self._backend.take_lapsed(LEASE_SECONDS, most_orphans)]
 
     async def hand_over(self, claim: Claim) -> None:
+        """Lets a turn's lease lapse now, so that another replica takes it."""
         await self._backend.lease([claim.address.lease], 0)
 
     async def release(self, address: Address) -> None:
+        """Ends the lease of a turn that is over."""
         await self._backend.end_lease(address.lease)

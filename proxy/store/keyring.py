@@ -30,6 +30,8 @@ def _name(key: bytes) -> str:
 
 
 class Keyring:
+    """The keys that seal and open `encrypted_content`: the operator's own, or one that replicas share in the store."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._ciphers: dict[str, AESGCM] = {}
@@ -38,7 +40,7 @@ class Keyring:
         self._own: list[str] = []
 
     def use_secrets(self, secrets: Sequence[str]) -> None:
-        """The operator's own, which never go into the store."""
+        """Sets the operator's own secrets, which never go into the store."""
         for name in self._own:
             self._ciphers.pop(name, None)
         keys = [HKDF(SHA256(), 32, None, b"responses-gateway").derive(secret.encode()) for secret in secrets]
@@ -47,9 +49,11 @@ class Keyring:
 
     @property
     def current(self) -> str | None:
+        """The name of the key that seals, or None while there is none yet."""
         return self._own[0] if self._own else self._shared_current
 
     def seal(self, tenant: str, purpose: str, plain: bytes) -> str | None:
+        """Encrypts `plain` for one tenant and purpose. Returns None while there is no key."""
         if (name := self.current) is None:
             return None
         nonce = urandom(_NONCE)
@@ -57,6 +61,7 @@ class Keyring:
         return f"rg1.{name}.{base64.b64encode(nonce + sealed).decode()}"
 
     def open(self, tenant: str, purpose: str, blob: str) -> bytes | None:
+        """Decrypts a blob. Returns None unless a known key sealed it for this tenant and purpose."""
         if not (head := _HEAD.match(blob)) or head[1] not in self._ciphers:
             return None
         try:
@@ -65,7 +70,7 @@ class Keyring:
         except (InvalidTag, ValueError):
             return None
 
-    async def learn(self, blobs: Iterable[str]) -> None:
+    async def fetch_keys(self, blobs: Iterable[str]) -> None:
         """Fetches the secrets that these blobs name, and that this replica has not seen."""
         if names := {head[1] for blob in blobs if (head := _HEAD.match(blob))} - self._ciphers.keys():
             for row in await self._backend.read([(_PARTITION, name) for name in names]):

@@ -1,4 +1,4 @@
-"""Wakes this process's waiters when any replica notifies their topic, over one connection for them all."""
+"""Wakes this worker's waiters when any replica publishes their topic, over one connection for them all."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -10,6 +10,8 @@ _LINGER = 30
 
 
 class PubSub:
+    """The subscriptions of one worker. It listens to the store only while there are some, and a little longer."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._callbacks: dict[str, set[Callable[[], None]]] = {}
@@ -18,7 +20,7 @@ class PubSub:
 
     @contextmanager
     def watch(self, topic: str, callback: Callable[[], None]) -> Iterator[None]:
-        """`callback` means "look again": it is also called whenever a notice may have been missed."""
+        """Calls `callback` whenever `topic` is published within the block, and whenever that may have been missed."""
         self._listener = self._listener or asyncio.create_task(self._listen())
         if self._idle:
             self._idle.cancel()

@@ -17,13 +17,17 @@ def _partition(tenant_name: str) -> str:
 
 
 async def spend(backend: Backend, tenant_name: str, tokens: int) -> None:
+    """Adds tokens to the tenant's count for this minute."""
     minute = int(time.time() // 60)
     writes = [Increment(str(minute), tokens), Renew(str(minute), (minute + 3) * 60_000)]
     await backend.apply(_partition(tenant_name), Transaction(writes))
 
 
 async def seconds_to_wait(backend: Backend, tenant_name: str, per_minute: int) -> int:
-    """Zero while the allowance lasts. The minute before counts for as much of it as lies within the last 60 seconds."""
+    """How long until the tenant is within its allowance again, which is 0 if it is now.
+
+    The minute before counts for as much of it as lies within the last 60 seconds.
+    """
     minute, passed = divmod(time.time(), 60)
     rows = await backend.read([(_partition(tenant_name), str(int(minute) - back)) for back in (0, 1)])
     this, last = (row.number if row else 0 for row in rows)

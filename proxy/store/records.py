@@ -20,7 +20,7 @@ _THREAD_FROM = 1024 * 1024
 NO_ITEMS = Raw(b"[]")
 
 
-class Items(Struct):
+class ItemsRecord(Struct):
     """The part of a record that history is made from. In a conversation, null stands where an item was deleted."""
 
     input: Raw = NO_ITEMS
@@ -29,7 +29,9 @@ class Items(Struct):
     """How much of the model's context the turn ended with."""
 
 
-class TurnRecord(Items):
+class TurnRecord(ItemsRecord):
+    """A stored turn: its items, and its Response."""
+
     response: Json = {}
     """Without its output, and without the fields in `shared`."""
     shared: dict[str, str] = {}
@@ -37,17 +39,21 @@ class TurnRecord(Items):
 
 
 class CompressedPrefix(Struct):
-    """The first `length` bytes of some records are the same, and so are compressed only once, a block at a time."""
+    """The compressed blocks of the first `length` bytes, which a replay shares with the replay before it.
+
+    Each block is a zstd frame of its own, so the next record can reuse it and compress only what it adds.
+    """
 
     length: int = 0
     blocks: list[bytes] = []
 
     def continued(self, shared: int, length: int) -> "CompressedPrefix":
-        """For records that have the first `shared` bytes in common with these."""
+        """The prefix for a record of `length` bytes whose first `shared` bytes are the same as this one's."""
         return CompressedPrefix(length, self.blocks[: shared // _BLOCK])
 
 
 async def pack(document: bytes, compressed_prefix: CompressedPrefix | None = None) -> bytes:
+    """A JSON document as it is stored, compressed if it is large. New blocks are added to `compressed_prefix`."""
     if len(document) < _COMPRESS_FROM:
         return _PLAIN + document
     compressed_prefix = compressed_prefix or CompressedPrefix()
@@ -71,6 +77,7 @@ async def pack_value(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> bytes:
+    """The JSON document in a stored value."""
     if data.startswith(_PLAIN):
         return data[2:]
     if data.startswith(_ZSTD):
@@ -83,6 +90,9 @@ def unpack_value[T](data: bytes, kind: type[T]) -> T:
 
 
 def expiry(retention: float) -> int:
-    """Rounded up to a tenth of the retention, so that renewing a chain stops at the first ancestor already renewed."""
+    """The time, in milliseconds, at which something stored now expires.
+
+    It is rounded up to a tenth of the retention, so that renewing a chain stops at the first ancestor already renewed.
+    """
     step = retention * 100
     return int(math.ceil((now_ms() + retention * 1000) / step) * step)

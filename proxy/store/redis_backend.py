@@ -1,4 +1,4 @@
-"""The backend for deployments. The keys of a tree share a hash tag, so one script reaches them all in a Cluster too."""
+"""The backend for deployments. A partition's keys share a hash tag, so one script reaches them in a Cluster too."""
 
 import asyncio
 import time
@@ -36,6 +36,8 @@ _APPLY, _WALK, _LEASE = _Script("apply"), _Script("walk"), _Script("lease")
 
 
 class RedisBackend:
+    """A `Backend` on one Redis server, on Sentinel or on a Cluster. A row is a hash, and a log is a stream."""
+
     def __init__(self, url: str) -> None:
         self.client: Redis | RedisCluster = connect(url)
         self._pipeline = AutoPipeline(self.client)
@@ -63,8 +65,8 @@ class RedisBackend:
             return await self._pipeline.send(("EVAL", script.source, *operands), retry_for)
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
-        return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
+        is_healthy = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
+        return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*is_healthy))]
 
     async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
         found = await self._call("walk", self._evaluate(_WALK, _prefix(partition), start, " ".join(stops)))
@@ -126,7 +128,7 @@ class RedisBackend:
         return reports
 
     async def usage(self) -> StoreUsage:
-        """Of the fullest server: writes fail as soon as one is full."""
+        """The usage of the fullest server, since writes fail as soon as one is full."""
         spaces = [StoreUsage(report["used_memory"], report.get("maxmemory", 0)) for report in await self.info("memory")]
         return max(spaces, key=lambda usage: usage.used / (usage.capacity or 2**63))
 

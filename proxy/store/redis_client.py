@@ -19,7 +19,7 @@ _SENTINEL_POLL = 0.2
 
 
 def connect(url: str) -> Redis | RedisCluster:
-    """Raises SettingsError for a URL that cannot work. No connection is made until the first command."""
+    """The client for a URL, which connects at its first command. Raises SettingsError if the URL cannot work."""
     try:
         return _client(url)
     except (ValueError, TypeError):
@@ -76,7 +76,10 @@ def _client(url: str) -> Redis | RedisCluster:
 
 
 async def follow_primary(client: Redis | RedisCluster) -> None:
-    """After a planned Sentinel failover the old primary takes writes for some seconds more, and then loses them."""
+    """Polls Sentinel, and drops every connection when it names another primary.
+
+    After a planned failover the old primary takes writes for some seconds more, and then loses them.
+    """
     if not (isinstance(client, Redis) and isinstance(pool := client.connection_pool, SentinelConnectionPool)):
         return
     while True:

@@ -40,7 +40,7 @@ _AT = "WHERE tree = ? AND key = ?"
 _ROW = f"SELECT state, data, parent, uses, number FROM rows {_AT} AND expires > ?"
 _DROP_EXPIRED = f"DELETE FROM rows {_AT} AND expires <= ?"
 _LOCK_SECONDS = 4
-_NOTICE_POLL = 0.04
+_PUBSUB_POLL = 0.04
 _SWEEP_SECONDS = 5
 _SWEEP_ROWS = 2000
 
@@ -50,7 +50,10 @@ def database_path(url: str) -> Path:
 
 
 def open_database(path: Path) -> Connection:
-    """SQLite gives its side files the mode of the main one, so creating that as 0600 keeps all three private."""
+    """Opens the file, and creates it if need be.
+
+    SQLite gives its side files the mode of the main one, so creating that as 0600 keeps all three private.
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Never opened here if it exists: closing any descriptor would drop this process's locks on the file.
     with suppress(FileExistsError):
@@ -72,7 +75,7 @@ def open_database(path: Path) -> Connection:
 
 
 def _set_up(connection: Connection) -> None:
-    """When two connections switch a new file to WAL at once, one is refused without waiting for the lock."""
+    """Creates the tables. It retries, since of two connections that switch to WAL at once, one is refused."""
     give_up_at = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
@@ -85,6 +88,8 @@ def _set_up(connection: Connection) -> None:
 
 
 class SqliteBackend:
+    """A `Backend` on a SQLite file, with one thread that writes and one that reads."""
+
     def __init__(self, url: str) -> None:
         self.path = database_path(url)
         self._writer = ConnectionThread(lambda: open_database(self.path), "BEGIN IMMEDIATE")
@@ -121,11 +126,11 @@ class SqliteBackend:
     async def apply(self, partition: str, transaction: Transaction) -> bool:
         applied = await self._call("apply", self._writer, lambda db: _apply(db, partition, transaction))
         if applied and any(isinstance(write, backend.Put) and write.key == VERSION for write in transaction.writes):
-            await self._flush_log()
+            await self._checkpoint()
         return applied
 
-    async def _flush_log(self) -> None:
-        """What was erased lingers in the write-ahead log until that is emptied."""
+    async def _checkpoint(self) -> None:
+        """Empties the write-ahead log, in which erased data would otherwise linger."""
 
         def checkpoint() -> None:
             with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=0.5)) as db:
@@ -146,7 +151,7 @@ class SqliteBackend:
         (seen,) = await self._call("notices", self._reader, lambda db: db.execute(latest).fetchone())
         yield None
         while True:
-            await asyncio.sleep(_NOTICE_POLL)
+            await asyncio.sleep(_PUBSUB_POLL)
             for number, topic in await self._call("notices", self._reader, partial(newer, seen)):
                 seen = number
                 yield topic
@@ -180,7 +185,7 @@ class SqliteBackend:
     async def sweep(self) -> None:
         """Gives the room of expired rows back to the disk, a little at a time so that writers are not kept waiting."""
         while await self._call("sweep", self._writer, _sweep):
-            await self._flush_log()
+            await self._checkpoint()
 
     async def _keep_sweeping(self) -> None:
         while True:

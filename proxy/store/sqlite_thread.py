@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-Work = Callable[[sqlite3.Connection], Any]
-Job = tuple[Work, "asyncio.Future[Any]"]
+type Work = Callable[[sqlite3.Connection], Any]
+type Job = tuple[Work, "asyncio.Future[Any]"]
 
 
 class ConnectionThread:
-    """Whatever is waiting runs in one transaction, so that many writers share one sync to disk."""
+    """Runs functions on one SQLite connection, in a thread of its own.
+
+    All that are waiting run in one transaction, so that many writers share one sync to disk.
+    """
 
     def __init__(self, connect: Callable[[], sqlite3.Connection], begin: str) -> None:
         self._connect = connect

@@ -45,7 +45,8 @@ class Store:
         self._was_up = True
         settings.subscribe(lambda current: self.keyring.use_secrets(current.secret))
 
-    async def answers(self) -> bool:
+    async def is_healthy(self) -> bool:
+        """Whether the store answers. It finds out by syncing the keyring, and logs each change."""
         try:
             await self.keyring.sync()
             up = True
@@ -60,8 +61,9 @@ class Store:
         self.checked.set()
         return up
 
-    async def measure(self) -> None:
-        if await self.answers():
+    async def report_health(self) -> None:
+        """Checks the store, and sets the metrics for its health and its room."""
+        if await self.is_healthy():
             with suppress(StoreError):  # Some hosted servers refuse INFO.
                 used, capacity = await self.backend.usage()
                 metrics.store_used.set(used)

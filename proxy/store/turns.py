@@ -1,4 +1,4 @@
-"""The rules for stored turns: one row each, holding its parent, with large fields shared within the tree."""
+"""The rules for stored turns: one row each, holding its parent, with large fields shared within a partition."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -26,7 +26,7 @@ from proxy.store.backend import (
 from proxy.store.records import (
     NO_ITEMS,
     CompressedPrefix,
-    Items,
+    ItemsRecord,
     TurnRecord,
     expiry,
     pack,
@@ -67,10 +67,12 @@ class Address(Struct, frozen=True):
 
     @property
     def lease(self) -> str:
+        """The name of a background turn's lease."""
         return f"{self.partition}/{self.turn}"
 
     @property
     def conversation(self) -> str:
+        """The key of a conversation's head."""
         return f"c{self.turn}"
 
     @property
@@ -83,24 +85,27 @@ class Address(Struct, frozen=True):
 
     @property
     def response(self) -> str:
+        """The key of the turn's own record."""
         return f"r{self.turn}"
 
     @property
     def items(self) -> str:
-        """What the turn added to a conversation."""
+        """The key of what the turn added to a conversation."""
         return f"i{self.turn}"
 
     @property
     def output(self) -> str:
-        """A copy of a replay's output, so that a reference to it need not read the whole replay."""
+        """The key of a copy of a replay's output, so that a reference to it need not read the whole replay."""
         return f"o{self.turn}"
 
     @property
     def log(self) -> str:
+        """The key of a background turn's event log, and the topic that says when that has grown."""
         return f"l{self.turn}"
 
     @property
     def job(self) -> str:
+        """The key of a background turn's `RestartRecord`."""
         return f"j{self.turn}"
 
     @property
@@ -110,12 +115,12 @@ class Address(Struct, frozen=True):
 
 
 def status_of(row: Row) -> str:
-    """A state is a status, and after it a token for whoever wants to tell two such states apart."""
+    """The status in a row's state. A token may follow it there, to tell two states with one status apart."""
     return row.state.partition(" ")[0]
 
 
 def newest_status(walk: Ancestry) -> str | None:
-    """Of the row that the walk started from. None if that was a stop, or is not there."""
+    """The status of the row that a walk started from, or None if that was a stop or is not there."""
     return status_of(walk.rows[0][1]) if walk.rows else None
 
 
@@ -124,11 +129,12 @@ def token_of(state: str) -> str:
 
 
 def new_state(status: str) -> str:
+    """A state with this status and a token that no other has."""
     return f"{status} {urandom(8).hex()}"
 
 
 def new_version(expires: int) -> list[Write]:
-    """Voids what every replica has cached of the tree."""
+    """The writes that make every replica drop what it has cached of a partition."""
     return [Put(VERSION, new_state("changed")), Renew(VERSION, expires)]
 
 
@@ -138,6 +144,8 @@ def previous_not_found(response_id: str) -> ApiError:
 
 
 class NewTurn(Struct):
+    """A turn that is to be stored. `parent` is the key of the row that it follows."""
+
     address: Address
     response: Json
     input: bytes
@@ -145,25 +153,30 @@ class NewTurn(Struct):
     parent_uses: str = ""
     tokens: int = 0
     compressed_prefix: CompressedPrefix | None = None
-    """A record starts with its input."""
+    """What is compressed already of the input, with which a record starts."""
 
 
 class PackedTurn(Struct):
+    """A turn that has been encoded for the store. `shared` holds its large fields, by the key of each one's row."""
+
     writes: list[Write]
     """Writes the turn's own rows, and renews those that they use."""
     uses: str
     size: int
-    """Of the record, before it was compressed."""
+    """The size of the record before it was compressed."""
     shared: dict[str, Raw]
 
 
 class StoredTurn(NamedTuple):
+    """A turn as it was read from the store."""
+
     row: Row
     response: Json
     input: bytes
 
 
 async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
+    """Encodes a turn, and takes out the large fields that other turns of its partition may share."""
     response, shared, texts = turn.response.copy(), {}, {}
     output = response.pop("output")
     response.pop("input_messages", None)  # A copy of the whole history, which a deletion could not reach.
@@ -176,7 +189,7 @@ async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
     copy: list[Write] = []
     if record.output is not NO_ITEMS and not turn.parent and len(turn.input) > max(_COPY_FROM, len(record.output)):
         copy = [
-            Increment(address.output, 1, await pack_value(Items(output=record.output))),
+            Increment(address.output, 1, await pack_value(ItemsRecord(output=record.output))),
             Renew(address.output, expires),
         ]
     uses = " ".join([*texts, address.output] if copy else texts)
@@ -242,6 +255,7 @@ class Turns:
         return await self.open(address.partition, row) if row else None
 
     async def open(self, partition: str, row: Row) -> StoredTurn | None:
+        """The turn in a row, with its shared fields. Returns None if it was deleted or one of those is lost."""
         if status_of(row) == DELETED:
             return None
         record = unpack_value(row.data, TurnRecord)
@@ -257,7 +271,10 @@ class Turns:
         return StoredTurn(row, response, bytes(record.input))
 
     async def delete(self, address: Address) -> bool:
-        """Leaves a tombstone, which keeps the parent for the turn's descendants and which no late write replaces."""
+        """Erases a turn, and returns whether it was there.
+
+        It leaves a tombstone, which keeps the parent for the turn's descendants and which no late write replaces.
+        """
         partition, key = address.partition, address.response
         expires, tombstone = self.expiry(), new_state(DELETED)
         while True:

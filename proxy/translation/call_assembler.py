@@ -16,6 +16,8 @@ _LONGEST_ID = 64
 
 
 class ModelCall(Struct):
+    """One call as the model has written it so far."""
+
     call_id: str
     engine_id: str | None
     name: str = ""
@@ -30,7 +32,7 @@ class ModelCall(Struct):
 
 
 class _CallItem:
-    """A call as its client gets it. Its item opens at once if its kind streams, and otherwise when it is whole."""
+    """The output item of a call that the client runs. It opens at once if its kind streams, or else when whole."""
 
     def __init__(self, output: OutputBuilder, tool: Tool, call_id: str) -> None:
         self._output = output
@@ -72,12 +74,14 @@ class _CallItem:
 
 
 class CallAssembler:
+    """Gathers the deltas of one generation into calls, and writes an output item for each that the client runs."""
+
     def __init__(
         self, output: OutputBuilder, text_assembler: TextAssembler, allowed_tools: AllowedTools, *, parallel: bool
     ) -> None:
         self.made: list[ModelCall] = []
         self.accepted: list[tuple[Tool, ModelCall]] = []
-        """Those that the request permits."""
+        """The calls that the request allows, each with its tool."""
         self._output = output
         self._text = text_assembler
         self._allowed_tools = allowed_tools
@@ -107,6 +111,7 @@ class CallAssembler:
                 self._decide(call)
 
     def _continued(self, delta: CallDelta) -> ModelCall | None:
+        """The call that a delta continues, if it continues one."""
         if not delta.id:
             return self._by_index.get(delta.index)
         if delta.index is None:
@@ -127,6 +132,7 @@ class CallAssembler:
         return call
 
     def _decide(self, call: ModelCall) -> None:
+        """Accepts or drops a call whose name is whole."""
         call.decided = True
         if (self.accepted and not self._parallel) or (tool := self._allowed_tools.find(call.name)) is None:
             return
@@ -136,7 +142,7 @@ class CallAssembler:
             if earlier.item and is_object(earlier.arguments):
                 earlier.item.open_whole(earlier.arguments)
         else:
-            self._text.settle(beside_calls=True)
+            self._text.release_held(beside_calls=True)
             self._text.close("commentary")
         self.accepted.append((tool, call))
         if not tool.hosted:
@@ -144,6 +150,7 @@ class CallAssembler:
             call.item.write(call.arguments)
 
     def decide_rest(self, *, cut_off: bool) -> None:
+        """Accepts or drops the calls that are still undecided when the generation ends."""
         for call in self.made:
             if not call.decided and (call.name or (call.fragments and not cut_off)):
                 call.name = call.name or "unnamed_tool"

@@ -1,9 +1,9 @@
-"""One generation: the engine's chunks become output items."""
+"""Turns the chunks of one generation into output items."""
 
 from msgspec import Struct
 
 from proxy.translation.call_assembler import CallAssembler
-from proxy.translation.filters import ThinkTags
+from proxy.translation.filters import ThinkTagSplitter
 from proxy.translation.output import OutputBuilder
 from proxy.translation.text_assembler import TextAssembler
 from proxy.translation.toolset import AllowedTools
@@ -19,6 +19,8 @@ _CUT_SHORT = dict.fromkeys(("length", "model_length", "repetition"), "max_output
 
 
 class ReplyOptions(Struct, frozen=True):
+    """How a generation's chunks are to be read: which calls are allowed, and what its text is."""
+
     allowed_tools: AllowedTools
     parallel: bool = True
     json: bool = False
@@ -27,6 +29,11 @@ class ReplyOptions(Struct, frozen=True):
 
 
 class ChunkAssembler:
+    """An engine's reply to one chat request. It is fed chunks, and writes reasoning, text and calls to the output.
+
+    `end` is called when the engine has sent all, and `close` once it is known that the reply stands.
+    """
+
     def __init__(self, output: OutputBuilder, expected: ReplyOptions) -> None:
         self._text = TextAssembler(output, json=expected.json, draft=expected.draft)
         self.calls = CallAssembler(output, self._text, expected.allowed_tools, parallel=expected.parallel)
@@ -36,10 +43,11 @@ class ChunkAssembler:
         self.refused = False
         self._output = output
         self._first_item = len(output.items)
-        self._tags = ThinkTags()
+        self._tags = ThinkTagSplitter()
 
     @property
     def has_output(self) -> bool:
+        """Whether it has opened an output item, after which the request cannot be sent again."""
         return len(self._output.items) > self._first_item
 
     @property
@@ -53,7 +61,7 @@ class ChunkAssembler:
 
     @property
     def is_text(self) -> bool:
-        """It ran to its end, and made no call that the request permits."""
+        """Whether it ran to its end without a call that the request allows."""
         return not (self.calls.accepted or self.incomplete_reason)
 
     def feed(self, chunk: Chunk) -> None:
@@ -73,35 +81,35 @@ class ChunkAssembler:
             self.finish_reason = choice.finish_reason
 
     def _read(self, delta: Delta) -> None:
-        thought = delta.reasoning_content or delta.reasoning
-        if delta.content or thought or delta.refusal or delta.tool_calls:
+        reasoning = delta.reasoning_content or delta.reasoning
+        if delta.content or reasoning or delta.refusal or delta.tool_calls:
             self.deltas += 1
-        if thought:
-            self._tags.rule_out()
-            self._text.think(thought)
+        if reasoning:
+            self._tags.disable()
+            self._text.add_reasoning(reasoning)
             if not delta.content:
                 self._text.logprobs.clear()
         if delta.content:
-            self._sort(*self._tags.feed(delta.content))
+            self._add(*self._tags.feed(delta.content))
         if delta.refusal:
             self.refused = True
-            self._text.refuse(delta.refusal)
+            self._text.add_refusal(delta.refusal)
         if delta.tool_calls:
-            self._sort(*self._tags.end())
+            self._add(*self._tags.end())
             for call in delta.tool_calls:
                 self.calls.feed(call)
 
-    def _sort(self, thought: str, text: str) -> None:
-        if thought:
-            self._text.think(thought)
+    def _add(self, reasoning: str, text: str) -> None:
+        if reasoning:
+            self._text.add_reasoning(reasoning)
             if not text:
                 self._text.logprobs.clear()
         if text:
-            self._text.say(text)
+            self._text.add_text(text)
 
     def end(self) -> None:
-        """The engine has sent all that it will. Raises unless that was a whole answer."""
-        self._sort(*self._tags.end())
+        """Takes the end of the engine's stream. Raises MalformedReply unless the answer was whole."""
+        self._add(*self._tags.end())
         self._text.end()
         if self.finish_reason is None:
             raise MalformedReply("it ended without a finish reason")
@@ -110,14 +118,16 @@ class ChunkAssembler:
         self.calls.decide_rest(cut_off=bool(self.incomplete_reason))
 
     def run_out_of_tokens(self) -> None:
-        """It has to be replaced, and the limit leaves nothing for that."""
+        """Marks the reply as cut off, when it should be replaced and `max_output_tokens` leaves no room."""
         self.finish_reason = "length"
 
     def drop_draft(self) -> None:
+        """Discards the text that was held back."""
         self._text.drop_draft()
 
     def close(self) -> None:
-        self._text.settle(beside_calls=bool(self.calls.made))
+        """Writes any text that was held back, and closes the reply's items."""
+        self._text.release_held(beside_calls=bool(self.calls.made))
         self.calls.close(cut_off=bool(self.incomplete_reason))
         phase = "commentary" if self.calls.accepted else "final_answer"
         self._text.close(phase, "incomplete" if self.incomplete_reason else "completed")
@@ -125,8 +135,8 @@ class ChunkAssembler:
     def as_message(self) -> Json:
         """The chat message that the engine gave."""
         message: Json = {"role": "assistant", "content": self.text}
-        if self._text.thoughts:
-            message["reasoning_content"] = "".join(self._text.thoughts)
+        if self._text.reasoning_texts:
+            message["reasoning_content"] = "".join(self._text.reasoning_texts)
         if self.calls.made:
             message["tool_calls"] = [
                 {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,4 +1,4 @@
-"""History, reduced to what decides the prompt. The many item types of the wire all become these few."""
+"""Entries: a history reduced to what decides the prompt. The API's many item types all become these few."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -7,36 +7,46 @@ from msgspec import Struct
 
 from proxy.wire.codec import Json
 
-Content = str | Json
+type Content = str | Json
 """Text, or an image or audio part in its Chat Completions form."""
 
-_MEDIA_WEIGHT = 4000
+_MEDIA_SIZE = 4000
 
 
 class ToolKey(NamedTuple):
+    """What identifies a tool: its kind (such as `function` or `shell`), its namespace or server, and its name."""
+
     kind: str
     namespace: str | None
     name: str
 
 
 class Message(Struct):
+    """Something that the system, the user or the assistant said."""
+
     role: Literal["system", "user", "assistant"]
     pieces: list[Content]
 
 
 class Reasoning(Struct):
+    """The model's reasoning."""
+
     text: str
 
 
 class ToolCall(Struct):
+    """A call that the model made, with its arguments as a JSON object."""
+
     call_id: str
     tool: ToolKey
     arguments: str
     optional: bool = False
-    """Left out, not refused, when nothing answers it."""
+    """If it has no result, it is left out of the prompt and is no error."""
 
 
 class ToolResult(Struct):
+    """The result of a call."""
+
     call_id: str
     pieces: list[Content]
     stored: bool = False
@@ -44,11 +54,11 @@ class ToolResult(Struct):
 
 
 class Deletion(Struct):
-    """Where a turn or an item was deleted."""
+    """The place from which a turn or an item was deleted."""
 
 
 class ControlItem(Struct, eq=False):
-    """An item that sets up the turn (tools, effort, approvals) and adds no message."""
+    """An item that sets up the turn, such as its tools, its effort or an approval. It adds no message."""
 
     item: object
     """The parsed item. Whoever acts on such items finds its own by their class."""
@@ -56,18 +66,22 @@ class ControlItem(Struct, eq=False):
 
 
 class CompactionTrigger(Struct):
-    """Asks for the history to be compacted."""
+    """A request to compact the history before it."""
 
 
 class Summary(Struct):
-    """Stands in for what came before it. This is what a compaction item seals, so its fields are a stored format."""
+    """A summary that replaces the entries before it.
+
+    `rules` are the system messages that it keeps, and `request` is what the user had asked and not had answered. A
+    compaction item seals this, so its fields are a stored format.
+    """
 
     text: str
     rules: list[str]
     request: list[Content]
 
 
-Entry = Message | Reasoning | ToolCall | ToolResult | Deletion | ControlItem | CompactionTrigger | Summary
+type Entry = Message | Reasoning | ToolCall | ToolResult | Deletion | ControlItem | CompactionTrigger | Summary
 
 
 def from_assistant(entry: Entry) -> bool:
@@ -78,11 +92,11 @@ def is_message_from(role: str, entry: Entry) -> bool:
     return isinstance(entry, Message) and entry.role == role
 
 
-def weight(entry: Entry) -> int:
+def estimated_size(entry: Entry) -> int:
     """Roughly how many characters of the prompt an entry takes."""
     match entry:
         case Message(pieces=pieces) | ToolResult(pieces=pieces):
-            return 16 + sum(len(piece) if isinstance(piece, str) else _MEDIA_WEIGHT for piece in pieces)
+            return 16 + sum(len(piece) if isinstance(piece, str) else _MEDIA_SIZE for piece in pieces)
         case Reasoning(text) | ToolCall(arguments=text):
             return 16 + len(text)
     return 0

@@ -17,21 +17,21 @@ class _Place(Enum):
     AFTER = auto()
 
 
-class ThinkTags:
-    """Finds the reasoning of an engine that has no reasoning parser: tags at the very start of the content."""
+class ThinkTagSplitter:
+    """Splits reasoning from text for an engine with no reasoning parser, by `<think>` tags at the very start."""
 
     def __init__(self) -> None:
         self._place = _Place.BEFORE
         self._opening: list[str] = []
         self._held = ""
 
-    def rule_out(self) -> None:
-        """The engine has shown that it has a parser, so any tag is text."""
+    def disable(self) -> None:
+        """Takes any later tag as text, since the engine has shown that it has a parser."""
         if self._place is _Place.BEFORE and not self._opening:
             self._place = _Place.AFTER
 
     def feed(self, text: str) -> tuple[str, str]:
-        """Returns reasoning, and text."""
+        """Returns the reasoning and the text that are now certain."""
         if self._place is _Place.AFTER:
             return "", text
         if self._place is _Place.BEFORE:
@@ -61,13 +61,13 @@ class ThinkTags:
         return "", text
 
     def _inside(self, text: str) -> tuple[str, str]:
-        thought, closed, rest = text.partition(_CLOSE)
+        reasoning, closed, rest = text.partition(_CLOSE)
         if closed:
-            return thought, self._just_after(rest)
+            return reasoning, self._just_after(rest)
         start = text.rfind("<", -len(_CLOSE))
         if start >= 0 and _CLOSE.startswith(text[start:]):
-            thought, self._held = text[:start], text[start:]
-        return thought, ""
+            reasoning, self._held = text[:start], text[start:]
+        return reasoning, ""
 
     def _just_after(self, text: str) -> str:
         text = text.lstrip("\r\n")
@@ -75,7 +75,7 @@ class ThinkTags:
         return text
 
 
-class JsonFence:
+class JsonFenceStripper:
     """Removes the Markdown fence that llama.cpp's grammar lets a model put around JSON."""
 
     _OPENING = re.compile(r"\s*```(?:json)?\s*(?=[^\sj])", re.IGNORECASE)
@@ -84,7 +84,7 @@ class JsonFence:
     def __init__(self) -> None:
         self._fenced: bool | None = None
         self._held: list[str] = []
-        """Not read again for each blank: under a JSON grammar, a model may write those until its tokens run out."""
+        """It is not scanned again for each blank, which a model under a JSON grammar may write without end."""
 
     def feed(self, text: str) -> str:
         if self._fenced is None:
@@ -111,7 +111,7 @@ class ArgumentFilter(Protocol):
 
     @property
     def is_open(self) -> bool:
-        """What came stops in the middle, whatever the engine's finish reason says."""
+        """Whether the arguments stop in the middle, whatever the engine's finish reason says."""
 
     def feed(self, fragment: str) -> str: ...
 
@@ -119,7 +119,7 @@ class ArgumentFilter(Protocol):
 
 
 class JsonArguments:
-    """A function's arguments go out as they come. A client parses them, so none at all become `{}`."""
+    """Passes a function's arguments on as they come. A client parses them, so none at all become `{}`."""
 
     is_open = False
 
@@ -134,7 +134,7 @@ class JsonArguments:
         return "{}" if whole and self._blank else ""
 
 
-class BareInput:
+class CustomToolInput:
     """Turns a custom tool's arguments, `{"input": "..."}`, into the bare text while they stream."""
 
     _HEAD = re.compile(r'\s*\{\s*"input"\s*:\s*"')

@@ -1,4 +1,4 @@
-"""Items become entries."""
+"""Lowers items to entries: each of the API's item types becomes messages, reasoning, calls and results."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from proxy.translation.entries import (
 )
 from proxy.translation.hosted_items import HostedItem
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS, KIND_OF_ITEM
-from proxy.translation.toolset import declared, natural_name
+from proxy.translation.toolset import function_name, functions_of
 from proxy.wire import items
 from proxy.wire.codec import encode
 from proxy.wire.errors import invalid, quoted
@@ -156,7 +156,7 @@ def _shell_text(output: str | list[items.CommandResult] | None) -> str:
 def _search_output(item: items.ToolSearchOutput) -> Sequence[Entry]:
     if item.execution == "server" or not item.call_id:
         return [ControlItem(item)]
-    names = [natural_name(tool.key) for definition in item.tools or () for tool in declared(definition)]
+    names = [function_name(tool.key) for definition in item.tools or () for tool in functions_of(definition)]
     text = f"These tools can now be called: {', '.join(names)}" if names else "No tool was found."
     return [ControlItem(item), ToolResult(item.call_id, [text])]
 

@@ -13,13 +13,13 @@ from proxy.translation.entries import (
     Message,
     ToolCall,
     ToolResult,
+    estimated_size,
     from_assistant,
     is_message_from,
     joined,
-    weight,
 )
 from proxy.translation.rounds import pair_up
-from proxy.translation.toolset import natural_name
+from proxy.translation.toolset import function_name
 
 IMAGE_PLACEHOLDER = "[An image was here. It was left out because the model could not take it.]"
 
@@ -29,7 +29,7 @@ def _last_user_message(entries: Sequence[Entry]) -> int:
 
 
 def unanswered_from(entries: Sequence[Entry]) -> int:
-    """Where the part starts that the model has not seen yet: the closing user messages, or else the last results."""
+    """The index from which the model has not seen the history: its last user messages, or else its last results."""
     start = len(entries)
     while start and not from_assistant(entries[start - 1]) and not isinstance(entries[start - 1], ToolResult):
         start -= 1
@@ -50,7 +50,10 @@ def _count_images(entries: Sequence[Entry]) -> int:
 
 
 def with_fewer_images(entries: Sequence[Entry], most: int | None) -> list[Entry] | None:
-    """The oldest images become placeholders, down to `most` or by half. None if only new images could go."""
+    """The history with its oldest images replaced by placeholders, down to `most` or else by half.
+
+    Returns None if that would take an image which the model has not seen yet.
+    """
     start = unanswered_from(entries)
     old, new = _count_images(entries[:start]), _count_images(entries[start:])
     if not old or (most is not None and new > most):
@@ -74,7 +77,7 @@ def truncations(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     Cuts lie on a grid that is measured from the start of the history. So they stay where they are while it grows, on
     any replica, and the engine keeps its prefix until the next big step.
     """
-    offsets = [0, *accumulate(0 if is_message_from("system", entry) else weight(entry) for entry in entries)]
+    offsets = [0, *accumulate(0 if is_message_from("system", entry) else estimated_size(entry) for entry in entries)]
     total = offsets[-1]
     request = _last_user_message(entries)
     while request and is_message_from("user", entries[request - 1]):
@@ -113,20 +116,20 @@ def _cut_points(entries: Sequence[Entry], request: int) -> list[int]:
             points.append(index)
         if index in pairs:
             last_result = max(last_result, pairs[index].last_result_at or -1)
-        if weight(entry) and not is_message_from("system", entry):
+        if estimated_size(entry) and not is_message_from("system", entry):
             previous = entry
     return points
 
 
 def as_text(entries: Sequence[Entry]) -> str:
-    """The history as one document, which can be cut anywhere."""
+    """The history as one plain document, which can be cut anywhere."""
     lines = []
     for entry in entries:
         match entry:
             case Message("user" | "assistant"):
                 lines.append(f"[{entry.role}]\n{joined(entry.pieces)}")
             case ToolCall():
-                lines.append(f"[assistant calls {natural_name(entry.tool)}]\n{entry.arguments}")
+                lines.append(f"[assistant calls {function_name(entry.tool)}]\n{entry.arguments}")
             case ToolResult():
                 lines.append(f"[result]\n{joined(entry.pieces)}")
     return "\n\n".join(lines)

@@ -20,11 +20,13 @@ from proxy.translation.entries import (
     ToolResult,
     joined,
 )
-from proxy.translation.toolset import natural_name
+from proxy.translation.toolset import function_name
 from proxy.wire.codec import Json
 
 
 class Pair(Struct):
+    """A call with its results."""
+
     call: ToolCall
     optional: bool
     results: list[ToolResult] = []
@@ -32,49 +34,55 @@ class Pair(Struct):
 
 
 class Round(Struct):
-    thoughts: list[str] = []
+    """One assistant message, the results of its calls, and the user message that follows."""
+
+    reasoning: list[str] = []
     texts: list[Content] = []
     pairs: list[Pair] = []
     user: list[Content] | None = None
 
-    def hear(self, pieces: list[Content]) -> None:
+    def add_user_content(self, pieces: list[Content]) -> None:
         if self.user is None:
             self.user = []
         self.user += pieces
 
-    def speak(self, part: Pair | Entry) -> None:
+    def add_assistant_part(self, part: Pair | Entry) -> None:
         if type(part) is Pair:
             self.pairs.append(part)
         elif type(part) is Message:
             self.texts += part.pieces
         elif type(part) is Reasoning:
-            self.thoughts.append(part.text)
+            self.reasoning.append(part.text)
 
 
 class Grouping(Struct):
-    rules: list[Content] = []
-    """The system items that come before everything else."""
+    """Some entries grouped into rounds, with any fault in how their calls and results pair up."""
+
+    system: list[Content] = []
+    """The text of the system messages that come before everything else."""
     rounds: list[Round] = field(default_factory=lambda: [Round()])
     settled_rounds: int = 0
     """How many rounds later entries will leave as they are."""
     settled_entries: int = 0
-    unanswered: str | None = None
+    unanswered_call_id: str | None = None
     """The id of a call with no output."""
-    uncalled: str | None = None
-    has_strays: bool = False
+    orphan_result_id: str | None = None
+    has_orphan_results: bool = False
 
 
 class Pairing(Struct):
+    """The calls among some entries, each matched with its results."""
+
     pairs: dict[int, Pair] = {}
     """Each call, by its position."""
-    uncalled: str | None = None
+    orphan_result_id: str | None = None
     """The id of an output with no call."""
-    has_strays: bool = False
+    has_orphan_results: bool = False
     """Some output has no call among these entries, though a deletion may excuse it."""
 
 
 def pair_up(entries: Sequence[Entry]) -> Pairing:
-    """Engines do reuse ids, so an output goes to the oldest call of its id that is still waiting."""
+    """Matches results to calls. Engines reuse ids, so a result goes to the oldest waiting call with its id."""
     pairing = Pairing()
     waiting: dict[str, list[Pair]] = {}
     answered: dict[str, Pair] = {}
@@ -93,9 +101,9 @@ def pair_up(entries: Sequence[Entry]) -> Pairing:
                 answered[entry.call_id].results.append(entry)
                 answered[entry.call_id].last_result_at = position
                 continue
-            pairing.has_strays = True
-            if pairing.uncalled is None and not (after_gap and entry.stored):
-                pairing.uncalled = entry.call_id
+            pairing.has_orphan_results = True
+            if pairing.orphan_result_id is None and not (after_gap and entry.stored):
+                pairing.orphan_result_id = entry.call_id
         elif type(entry) is Deletion:
             # The deletion may have taken the results of these calls, and the calls of results to come.
             after_gap = True
@@ -105,7 +113,7 @@ def pair_up(entries: Sequence[Entry]) -> Pairing:
     return pairing
 
 
-def _is_spoken(entry: Entry, pair: Pair | None) -> bool:
+def _is_in_assistant_message(entry: Entry, pair: Pair | None) -> bool:
     """Whether it goes into an assistant message. A call that was cut off and never answered does not."""
     if pair:
         return bool(pair.results) or not pair.optional
@@ -113,39 +121,41 @@ def _is_spoken(entry: Entry, pair: Pair | None) -> bool:
 
 
 def group(entries: Sequence[Entry]) -> Grouping:
+    """Groups entries into rounds."""
     pairing = pair_up(entries)
-    grouping = Grouping(uncalled=pairing.uncalled, has_strays=pairing.has_strays)
+    grouping = Grouping(orphan_result_id=pairing.orphan_result_id, has_orphan_results=pairing.has_orphan_results)
     rounds = grouping.rounds
-    speaking = False  # Whether the last round's assistant message can still grow.
+    assistant_open = False  # Whether the last round's assistant message can still grow.
     last_result = -1
     for position, entry in enumerate(entries):
         pair = pairing.pairs.get(position)
         if type(entry) is Message and entry.role == "system" and len(rounds) == 1 and rounds[0].user is None:
-            grouping.rules += entry.pieces
+            grouping.system += entry.pieces
         elif type(entry) is Message and entry.role != "assistant":
             # A later system item stays where it is, as user text: hoisting it would rewrite the prefix.
-            rounds[-1].hear(entry.pieces)
-            speaking = False
+            rounds[-1].add_user_content(entry.pieces)
+            assistant_open = False
         elif type(entry) is ToolResult and rounds[-1].pairs:
-            speaking = False
-        elif _is_spoken(entry, pair):
-            if not speaking:
+            assistant_open = False
+        elif _is_in_assistant_message(entry, pair):
+            if not assistant_open:
                 if last_result < position:
                     grouping.settled_rounds, grouping.settled_entries = len(rounds), position
                 rounds.append(Round())
-                speaking = True
-            rounds[-1].speak(pair or entry)
+                assistant_open = True
+            rounds[-1].add_assistant_part(pair or entry)
             if pair:
                 last_result = max(last_result, pair.last_result_at or len(entries))
-                if not pair.results and grouping.unanswered is None:
-                    grouping.unanswered = pair.call.call_id
+                if not pair.results and grouping.unanswered_call_id is None:
+                    grouping.unanswered_call_id = pair.call.call_id
     return grouping
 
 
 def render(rounds: Sequence[Round], renames: Mapping[ToolKey, str]) -> list[Json]:
+    """The chat messages of some rounds. `renames` has the tools whose usual function name another had taken."""
     messages: list[Json] = []
     for round_ in rounds:
-        if round_.texts or round_.pairs or round_.thoughts:
+        if round_.texts or round_.pairs or round_.reasoning:
             messages.append(_assistant(round_, renames))
         attachments: list[Content] = []
         for pair in round_.pairs:
@@ -162,15 +172,15 @@ def render(rounds: Sequence[Round], renames: Mapping[ToolKey, str]) -> list[Json
 
 def _assistant(round_: Round, renames: Mapping[ToolKey, str]) -> Json:
     message: Json = {"role": "assistant", "content": joined(round_.texts)}
-    if round_.thoughts:
+    if round_.reasoning:
         # Each engine reads one of these two names, and none minds the other.
-        message["reasoning_content"] = message["reasoning"] = "\n\n".join(round_.thoughts)
+        message["reasoning_content"] = message["reasoning"] = "\n\n".join(round_.reasoning)
     if round_.pairs:
         message["tool_calls"] = [
             {
                 "id": call.call_id,
                 "type": "function",
-                "function": {"name": renames.get(call.tool) or natural_name(call.tool), "arguments": call.arguments},
+                "function": {"name": renames.get(call.tool) or function_name(call.tool), "arguments": call.arguments},
             }
             for call in (pair.call for pair in round_.pairs)
         ]
@@ -178,7 +188,7 @@ def _assistant(round_: Round, renames: Mapping[ToolKey, str]) -> Json:
 
 
 def _content(pieces: list[Content]) -> str | list[Json]:
-    """A string, unless there is media: many templates print a list as it is."""
+    """A user message's content. It is a string unless there is media, since many templates print a list as it is."""
     parts: list[Json] = []
     start = 0
     for position, piece in enumerate(pieces):

@@ -19,8 +19,11 @@ _UNBOUNDED = {"patternProperties", "$dynamicRef"}
 _INVERTING = {"oneOf", "not", "if", "maxContains"}
 
 
-def violation(text: str, schema: Json) -> str | None:
-    """Why `text` does not obey `schema`. The schema is the caller's, so it may fetch nothing and cost only so much."""
+def find_violation(text: str, schema: Json) -> str | None:
+    """Says how `text` breaks `schema`, or returns None.
+
+    The schema is the caller's, so it may fetch nothing and its cost is bounded.
+    """
     try:
         answer = from_json(text, allow_inf_nan=False)
     except ValueError:
@@ -53,7 +56,7 @@ def violation(text: str, schema: Json) -> str | None:
 
 
 def _hashable(value: Any) -> object:
-    """Equal where JSON Schema has values equal: 1 is 1.0, but is not true."""
+    """A value that is equal where JSON Schema has values equal: 1 is 1.0, but is not true."""
     if isinstance(value, dict):
         return frozenset((name, _hashable(member)) for name, member in value.items())
     if isinstance(value, list):
@@ -62,7 +65,7 @@ def _hashable(value: Any) -> object:
 
 
 def _without_dialect(schema: Any) -> Any:
-    """A `$schema` would switch to the library's own validator, which has none of the bounds above."""
+    """The schema without `$schema`, which would switch to a validator that has none of the bounds above."""
     if isinstance(schema, dict):
         kept = (pair for pair in schema.items() if not (pair[0] == "$schema" and isinstance(pair[1], str)))
         return {keyword: _without_dialect(value) for keyword, value in kept}

@@ -1,36 +1,41 @@
-"""The reasoning and the text of one generation, as items that open when there is something to put in them."""
+"""Writes the reasoning and the text of one generation as output items."""
 
 from proxy.translation.channels import REFUSAL, SUMMARY, TEXT
-from proxy.translation.filters import JsonFence
+from proxy.translation.filters import JsonFenceStripper
 from proxy.translation.output import OpenItem, OutputBuilder
 from proxy.wire.codec import Json
 
 
 class TextAssembler:
+    """The reasoning item and the message of one generation. Each opens when there is something to put in it.
+
+    With `json`, a Markdown fence around the text is removed. With `draft`, the text is held back until `release_held`.
+    """
+
     def __init__(self, output: OutputBuilder, *, json: bool, draft: bool) -> None:
         self.texts: list[str] = []
-        self.thoughts: list[str] = []
+        self.reasoning_texts: list[str] = []
         self.logprobs: list[Json] = []
-        """Those of text that has not been written yet."""
+        """The logprobs of text that has not been written yet."""
         self.reasoning: OpenItem | None = None
         self._message: OpenItem | None = None
         self._output = output
         self._holding = draft
-        self._fence = JsonFence() if json else None
+        self._fence = JsonFenceStripper() if json else None
         self._held: list[str] = []
-        self._thoughts_written = 0
+        self._reasoning_written = 0
 
-    def think(self, text: str) -> None:
-        self.thoughts.append(text)
+    def add_reasoning(self, text: str) -> None:
+        self.reasoning_texts.append(text)
         if self.reasoning is None:
             if text.isspace():
                 return
             self.reasoning = self._output.open({"type": "reasoning", "id": self._output.next_id("rs"), "summary": []})
-            text = "".join(self.thoughts[self._thoughts_written :])
-        self._thoughts_written = len(self.thoughts)
+            text = "".join(self.reasoning_texts[self._reasoning_written :])
+        self._reasoning_written = len(self.reasoning_texts)
         self.reasoning.write(SUMMARY, text)
 
-    def say(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         if self._fence and not (text := self._fence.feed(text)):
             return
         self.texts.append(text)
@@ -40,7 +45,7 @@ class TextAssembler:
         else:
             self._release(text)
 
-    def refuse(self, text: str) -> None:
+    def add_refusal(self, text: str) -> None:
         self._open_message().write(REFUSAL, text)
 
     def _release(self, text: str) -> None:
@@ -66,13 +71,13 @@ class TextAssembler:
         if fence := self._fence:
             self._fence = None
             if rest := fence.end():
-                self.say(rest)
+                self.add_text(rest)
 
     def drop_draft(self) -> None:
         self._held = []
 
-    def settle(self, *, beside_calls: bool) -> None:
-        """What was held back stands."""
+    def release_held(self, *, beside_calls: bool) -> None:
+        """Writes the text that was held back, and holds no more. Whitespace beside calls is dropped."""
         if (held := "".join(self._held)).strip() or (held and not beside_calls):
             self._release("")
         self._holding, self._held = False, []

@@ -10,19 +10,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.translation.channels import ARGUMENTS, INPUT, Channel
-from proxy.translation.filters import ArgumentFilter, BareInput, JsonArguments
+from proxy.translation.filters import ArgumentFilter, CustomToolInput, JsonArguments
 from proxy.wire.codec import Json, encode, is_object, parse_leniently
 from proxy.wire.items import Payload
 
 
 @dataclass(frozen=True, slots=True)
 class Streamed:
+    """Says that a kind's arguments stream into its item: on which channel, and through which filter."""
+
     channel: Channel
     new_filter: Callable[[], ArgumentFilter]
 
 
 @dataclass(frozen=True, slots=True)
 class ClientToolKind:
+    """The adapter for one kind of tool that the client runs.
+
+    `replay` turns a past call's payload into a function's arguments, and `form` turns a model's arguments into the
+    item.
+    """
+
     item_type: str
     id_prefix: str
     replay: Callable[[Payload], str]
@@ -37,7 +45,7 @@ def object_schema(required: list[str], **properties: Json) -> Json:
 
 
 def as_arguments(payload: Payload) -> str:
-    """Engines refuse a history with arguments that are no JSON object, and would on every later turn."""
+    """A past call's payload as a JSON object. Engines refuse a history with any other arguments, on every turn."""
     if isinstance(payload, str):
         if is_object(payload):
             return payload
@@ -133,7 +141,7 @@ CLIENT_TOOL_KINDS = {
         "custom_tool_call",
         "ctc",
         _replay_custom,
-        Streamed(INPUT, BareInput),
+        Streamed(INPUT, CustomToolInput),
         parameters=object_schema(
             ["input"], input={"type": "string", "description": "The tool's whole input, as text."}
         ),

@@ -20,6 +20,8 @@ _KEPT_OF_NAME = 55  # What is left beside a digest. The end of a name tells more
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """One function as the model is offered it. A `deferred` one is shown only once a tool search has found it."""
+
     key: ToolKey
     description: str
     parameters: Json | None
@@ -46,17 +48,21 @@ def _hashed(key: ToolKey, attempt: int = 0) -> str:
     return f"{_UNSAFE.sub('_', _qualified(key)[-_KEPT_OF_NAME:])}_{digest}"
 
 
-def natural_name(key: ToolKey) -> str:
-    """Depends on the key alone, so that history can be translated without knowing the turn's tools."""
+def function_name(key: ToolKey) -> str:
+    """The name under which an engine sees a tool.
+
+    It depends on the key alone, so that a history can be translated without knowing the turn's tools.
+    """
     name = _qualified(key)
     return name if 0 < len(name) <= _LONGEST_NAME and not _UNSAFE.search(name) else _hashed(key)
 
 
-def declared(tool: wire.RequestTool, namespace: wire.Namespace | None = None) -> Iterator[Tool]:
+def functions_of(tool: wire.RequestTool, namespace: wire.Namespace | None = None) -> Iterator[Tool]:
+    """The functions that a client's tool declares. A hosted tool declares its own, and has none here."""
     match tool:
         case wire.Namespace():
             for child in tool.tools:
-                yield from declared(child, tool)
+                yield from functions_of(child, tool)
         case wire.FunctionTool():
             key = ToolKey("function", namespace.name if namespace else None, tool.name)
             description = joined([namespace.description if namespace else None, tool.description])
@@ -77,7 +83,7 @@ def declared(tool: wire.RequestTool, namespace: wire.Namespace | None = None) ->
 
 
 def _description(name: str, tool: Tool) -> str:
-    """A name that had to be mangled may have been all that told the model what the tool is for."""
+    """A tool's description, with its real name if its function name no longer shows that."""
     return tool.description if tool.key.name in name else joined([f"{tool.key.name}:", tool.description])
 
 
@@ -89,18 +95,18 @@ def refers_to(reference: wire.ToolReference, key: ToolKey) -> bool:
 
 
 def _select(reference: wire.ToolReference, keys: Iterable[ToolKey]) -> list[ToolKey]:
-    """A bare name means the tool outside any namespace, if there is one."""
+    """The keys that a reference names. A bare name means the tool outside any namespace, if there is one."""
     found = [key for key in keys if refers_to(reference, key)]
     return [key for key in found if key.namespace is None] or found
 
 
 def current_tools(tools: Iterable[wire.RequestTool], control_items: Iterable[ControlItem]) -> list[Tool]:
     """The request's tools, as the items of its history have changed them."""
-    known = {tool.key: tool for definition in tools for tool in declared(definition)}
+    known = {tool.key: tool for definition in tools for tool in functions_of(definition)}
     removed: set[ToolKey] = set()
 
     def add(definitions: Iterable[wire.ClientTool], *, load: bool = False) -> None:
-        for tool in (tool for definition in definitions for tool in declared(definition)):
+        for tool in (tool for definition in definitions for tool in functions_of(definition)):
             known[tool.key] = replace(tool, deferred=False) if load else tool
             removed.discard(tool.key)
 
@@ -129,14 +135,14 @@ def current_tools(tools: Iterable[wire.RequestTool], control_items: Iterable[Con
 
 @dataclass(frozen=True)
 class AllowedTools:
-    """What the model may call in one generation."""
+    """The tools that the model may call in one generation, by function name."""
 
     tools: dict[str, Tool] = field(default_factory=dict)
     withheld: dict[str, Tool] = field(default_factory=dict)
     """Declared, but not shown to the model."""
     required: bool = False
     exclusive: bool = False
-    """A call to anything else would break the request."""
+    """A call to any other tool is dropped, since `tool_choice` forbids it."""
 
     @cached_property
     def declarations(self) -> list[Json]:
@@ -152,7 +158,10 @@ class AllowedTools:
         return encode(self.declarations)
 
     def find(self, name: str) -> Tool | None:
-        """Forgives a model that drops a namespace, or writes it with a dot. None means that the call is forbidden."""
+        """The tool that the model meant by a name, or None if the call is forbidden.
+
+        It forgives a model that drops a namespace, or writes it with a dot.
+        """
         if name in self.tools:
             return self.tools[name]
         if name in self.withheld:
@@ -169,10 +178,11 @@ class AllowedTools:
         return None if self.exclusive else Tool(ToolKey("function", None, name), "", None)
 
     def after_a_call(self) -> "AllowedTools":
-        """A call was required and the gateway has run one. To require another would never end."""
+        """The same tools with no call required. The gateway has run one, and to require another would never end."""
         return replace(self, required=False)
 
     def without_hosted(self) -> "AllowedTools":
+        """Only the client's tools, for when `max_tool_calls` has been reached."""
         kept = {name: tool for name, tool in self.tools.items() if not tool.hosted}
         return replace(self, tools=kept, withheld=self.withheld | self.tools, required=self.required and bool(kept))
 
@@ -181,13 +191,15 @@ NO_TOOLS = AllowedTools(exclusive=True)
 
 
 class Toolset:
+    """All the tools of a turn, each under a function name of its own."""
+
     def __init__(self, tools: list[Tool]) -> None:
         self.tools = tools
         self.renames: dict[ToolKey, str] = {}
-        """The rare tools whose natural name another had taken."""
+        """The function names of the rare tools whose usual name another had taken."""
         self._named: dict[str, Tool] = {}
         for tool in tools:
-            name, attempt = natural_name(tool.key), 0
+            name, attempt = function_name(tool.key), 0
             while name in self._named:
                 attempt += 1
                 name = self.renames[tool.key] = _hashed(tool.key, attempt)
@@ -200,7 +212,7 @@ class Toolset:
         return Toolset([*self.tools, *hosted]) if hosted else self
 
     def allowed_tools(self, choice: str | wire.ToolChoice) -> AllowedTools:
-        """Engines that ignore `tool_choice` cannot call what they are never shown."""
+        """The tools that a `tool_choice` allows. The rest are not shown, since some engines ignore `tool_choice`."""
         if isinstance(choice, str):
             if choice not in self._by_mode:
                 self._by_mode[choice] = self._allow(self._loaded, choice, exclusive=choice != "auto")
@@ -222,7 +234,7 @@ class Toolset:
 
     @cached_property
     def _keys_by_name(self) -> dict[str | None, list[ToolKey]]:
-        """Under None are all of them. `allowed_tools` may name hundreds, so none is searched for among the rest."""
+        """The keys by tool name, and all of them under None. `allowed_tools` may name hundreds of tools."""
         keys: dict[str | None, list[ToolKey]] = {}
         for tool in self.tools:
             for name in (None, tool.key.name):

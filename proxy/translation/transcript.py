@@ -30,7 +30,7 @@ from proxy.wire.errors import ApiError, invalid, quoted
 SUMMARY_HEADING = "The earlier part of this conversation was replaced by this summary:"
 _JOINED_RUNS = 16
 _SHORT_RUN = 8192
-_GO_ON = {"role": "user", "content": "Continue."}
+_CONTINUE = {"role": "user", "content": "Continue."}
 
 
 def nothing_to_answer() -> ApiError:
@@ -39,6 +39,8 @@ def nothing_to_answer() -> ApiError:
 
 @dataclass
 class Prompt:
+    """The messages of one chat request, already encoded."""
+
     encoded: Sequence[bytes]
     """Runs of messages as JSON, to be joined with commas."""
 
@@ -61,19 +63,19 @@ def _run(messages: list[Json]) -> bytes:
 
 
 def _with_run(runs: tuple[bytes, ...], run: bytes) -> tuple[bytes, ...]:
-    """Short runs are joined now and then, so that a deep chain is a few dozen pieces and not thousands."""
+    """Adds a run of messages. Short runs are joined now and then, so that a deep chain is not thousands of them."""
     runs = (*runs, run)
     if len(runs) >= _JOINED_RUNS and max(map(len, runs[-_JOINED_RUNS:])) < _SHORT_RUN:
         return (*runs[:-_JOINED_RUNS], b",".join(runs[-_JOINED_RUNS:]))
     return runs
 
 
-Reshape = Callable[[list[Json], bool], list[Json]]
+type Reshape = Callable[[list[Json], bool], list[Json]]
 """Takes the messages of some whole rounds, and whether those are the history's first."""
 
 
 class MessageStyle(Struct, frozen=True):
-    """How the messages for one request differ from the portable ones."""
+    """How the messages for one request differ from the portable shape: tool names, and a model's own shape."""
 
     renames: Mapping[ToolKey, str] = {}
     reshape: Reshape | None = None
@@ -83,14 +85,18 @@ PLAIN = MessageStyle()
 
 
 class Transcript(Struct, frozen=True, eq=False, weakref=True):
-    """Holds the messages that are settled, encoded, and the entries whose messages may still change."""
+    """A history as chat messages. It is immutable: `extend` returns a new one that links to this.
+
+    Messages that no later entry can change are *settled*, and are kept encoded. Only the entries after them are
+    rendered again, so a turn costs what it adds and forks share their past.
+    """
 
     style: MessageStyle = PLAIN
     control_items: tuple[ControlItem, ...] = ()
     wants_compaction: bool = False
     _before: "Transcript | None" = None
     _added: Sequence[Entry] = ()
-    _rules: Sequence[Content] = ()
+    _system: Sequence[Content] = ()
     _settled: tuple[bytes, ...] = ()
     _has_user: bool = False
     _tail: Sequence[Entry] = ()
@@ -102,6 +108,7 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
     __repr__ = object.__repr__  # The default would recurse down the whole chain.
 
     def extend(self, entries: Sequence[Entry]) -> "Transcript":
+        """This history with more entries after it."""
         if not entries:
             return self
         control_items = self.control_items + tuple([entry for entry in entries if type(entry) is ControlItem])
@@ -110,9 +117,9 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
             return _from_scratch(_compacted([*self.entries(), *entries]), self.style, control_items)
         pending = [*self._tail, *entries]
         grouping = group(pending)
-        if self._grouping.uncalled is not None:
-            grouping.uncalled = self._grouping.uncalled
-        elif grouping.has_strays and self._has_settled:
+        if self._grouping.orphan_result_id is not None:
+            grouping.orphan_result_id = self._grouping.orphan_result_id
+        elif grouping.has_orphan_results and self._has_settled:
             # Its call may be among the settled messages. Only the whole history can tell.
             return _from_scratch([*self.entries(), *entries], self.style, control_items)
         settled = self._messages(render(grouping.rounds[: grouping.settled_rounds], self.style.renames))
@@ -123,7 +130,7 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
             wants_compaction=_ends_in_trigger(entries, self.wants_compaction),
             _before=self,
             _added=entries,
-            _rules=self._rules if self._has_settled else grouping.rules,
+            _system=self._system if self._has_settled else grouping.system,
             _has_settled=self._has_settled or grouping.settled_rounds > 0,
             _settled=_with_run(self._settled, _run(settled)) if settled else self._settled,
             _has_user=self._has_user or _any_from_user(settled),
@@ -137,7 +144,7 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
         return self.style.reshape(portable, opens_history) if self.style.reshape else portable
 
     def rewritten(self, entries: Sequence[Entry]) -> "Transcript":
-        """Other entries, with this transcript's notes."""
+        """A history of other entries, which keeps this one's control items."""
         return _from_scratch(entries, self.style, self.control_items)
 
     def entries(self) -> Iterator[Entry]:
@@ -149,9 +156,10 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
         return chain.from_iterable(reversed(runs))
 
     def fold[T](self, step: Callable[[T, Sequence[Entry]], T], start: T, setting: object = None) -> T:
-        """`step` over all the entries, going on from the newest ancestor that has a result.
+        """Reduces all the entries with `step`, going on from the newest ancestor that has a cached result.
 
-        A result may be as large as the history. So forks share their ancestors' results, and only one setting is kept.
+        A result may be as large as the history. So forks share their ancestors' results, and only one `setting` is
+        kept.
         """
         known = self._folds.get(step)
         if known is None or known[0] != setting:
@@ -166,25 +174,26 @@ class Transcript(Struct, frozen=True, eq=False, weakref=True):
         return result
 
     def check_pairs(self, *, open_calls: bool = False) -> None:
-        """`open_calls` is for a history that later input will complete."""
-        if (call_id := self._grouping.uncalled) is not None:
+        """Raises a 400 for a result with no call or, unless `open_calls`, for a call with no result."""
+        if (call_id := self._grouping.orphan_result_id) is not None:
             raise invalid("input", f"No tool call was found for the output with call_id {quoted(call_id)}.")
-        if (call_id := self._grouping.unanswered) is not None and not open_calls:
+        if (call_id := self._grouping.unanswered_call_id) is not None and not open_calls:
             raise invalid("input", f"No output was found for the tool call with call_id {quoted(call_id)}.")
 
     def prompt(self, instructions: str | None) -> Prompt:
+        """The messages to send, after a system message that starts with this request's `instructions`."""
         self.check_pairs()
-        system = joined([instructions, *self._rules])
+        system = joined([instructions, *self._system])
         tail = render(self._grouping.rounds, self.style.renames)
         if not tail and not system:
             raise nothing_to_answer()
         # Engines disagree on what a last assistant message means, and some templates raise without a user message.
         if not tail or tail[-1]["role"] == "assistant":
-            tail.append(_GO_ON)
+            tail.append(_CONTINUE)
         tail = self._messages(tail)
         head = [{"role": "system", "content": system}] if system else []
         if not (self._has_user or _any_from_user(tail)):
-            head.append(_GO_ON)
+            head.append(_CONTINUE)
         return Prompt([_run(head), *self._settled, _run(tail)] if head else [*self._settled, _run(tail)])
 
 
@@ -207,7 +216,7 @@ def _any_from_user(messages: list[Json]) -> bool:
 
 
 def _compacted(entries: list[Entry]) -> list[Entry]:
-    """Each summary replaces what came before it, except for system items."""
+    """The entries with each summary in place of what came before it, except for system messages."""
     kept: list[Entry] = []
     for entry in entries:
         if not isinstance(entry, Summary):

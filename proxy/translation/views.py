@@ -1,43 +1,46 @@
-"""What is worked out from a whole history on every turn. Each goes on from what it found for the turn before."""
+"""Values that are derived from a whole history on every turn. Each goes on from its value for the turn before."""
 
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import takewhile
 
-from proxy.translation.entries import Entry, Message, Reasoning, from_assistant, is_message_from, weight
+from proxy.translation.entries import Entry, Message, Reasoning, estimated_size, from_assistant, is_message_from
 from proxy.translation.transcript import PLAIN, MessageStyle, Transcript
 from proxy.wire.codec import encode
 
 
 def in_style(transcript: Transcript, style: MessageStyle) -> Transcript:
+    """The history rendered in another style."""
     return transcript if style == PLAIN else transcript.fold(Transcript.extend, Transcript(style), style)
 
 
 def without_earlier_reasoning(transcript: Transcript, style: MessageStyle) -> Transcript:
-    """Keeps only the reasoning that follows the last user message."""
+    """The history with only the reasoning that follows the last user message."""
     empty = Transcript(style)
-    return transcript.fold(_forget_reasoning, (empty, empty), style)[0]
+    return transcript.fold(_drop_earlier_reasoning, (empty, empty), style)[0]
 
 
-def _forget_reasoning(so_far: tuple[Transcript, Transcript], added: Sequence[Entry]) -> tuple[Transcript, Transcript]:
-    """The second of the pair has no reasoning at all, and is what the first goes back to at a user message."""
+def _drop_earlier_reasoning(
+    so_far: tuple[Transcript, Transcript], added: Sequence[Entry]
+) -> tuple[Transcript, Transcript]:
+    """One step of the fold. Its second transcript has no reasoning, and replaces the first at a user message."""
     shown, bare = so_far
     if spoken := [index for index, entry in enumerate(added, 1) if is_message_from("user", entry)]:
-        shown = bare = bare.extend(_unreasoned(added[: spoken[-1]]))
+        shown = bare = bare.extend(_without_reasoning(added[: spoken[-1]]))
         added = added[spoken[-1] :]
-    return shown.extend(added), bare.extend(_unreasoned(added))
+    return shown.extend(added), bare.extend(_without_reasoning(added))
 
 
-def _unreasoned(entries: Sequence[Entry]) -> list[Entry]:
+def _without_reasoning(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if not isinstance(entry, Reasoning)]
 
 
-def total_weight(transcript: Transcript) -> int:
-    return transcript.fold(_add_weight, 0)
+def total_size(transcript: Transcript) -> int:
+    return transcript.fold(_add_size, 0)
 
 
-def _add_weight(so_far: int, added: Sequence[Entry]) -> int:
-    return so_far + sum(map(weight, added))
+def _add_size(so_far: int, added: Sequence[Entry]) -> int:
+    return so_far + sum(map(estimated_size, added))
 
 
 def thread_digest(transcript: Transcript) -> bytes:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from proxy.history.listing import shown
+from proxy.history.listing import as_listed
 from proxy.history.listing_cache import ListingCache
 from proxy.translation.entries import CompactionTrigger
 from proxy.turn.admission import Ticket
@@ -36,4 +36,4 @@ async def _items_still_in_force(listings: ListingCache, plan: TurnPlan) -> list[
     kept = [
         item for item in items if fill_type(item) in _CONFIGURING_TYPES or item.get("role") in ("system", "developer")
     ]
-    return [shown(item, plan.address.locator.id("msg", f"s{index}")) for index, item in enumerate(kept)]
+    return [as_listed(item, plan.address.locator.id("msg", f"s{index}")) for index, item in enumerate(kept)]

@@ -10,7 +10,7 @@ from proxy.store.backend import StoreError
 from proxy.store.keyring import Keyring
 from proxy.translation import rewrites, views
 from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
-from proxy.translation.entries import Entry, Message, Summary, from_assistant, joined, weight
+from proxy.translation.entries import Entry, Message, Summary, estimated_size, from_assistant, joined
 from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import NO_TOOLS
 from proxy.translation.transcript import Prompt, Transcript, nothing_to_answer
@@ -34,7 +34,7 @@ def is_due(prompt: PromptBuilder, reported_tokens: int) -> bool:
     thresholds = [rule.compact_threshold for rule in options.context_management if rule.compact_threshold]
     if not thresholds:
         return False
-    characters = views.total_weight(prompt.transcript) + len(options.instructions or "")
+    characters = views.total_size(prompt.transcript) + len(options.instructions or "")
     return max(reported_tokens, estimated_tokens(characters)) > min(thresholds) and can_shrink(prompt)
 
 
@@ -53,7 +53,7 @@ async def compact(generator: Generator, keyring: Keyring, *, then_answer: bool) 
     if keyring.current is None:
         raise StoreError("no secret has been shared yet")
     entries = list(prompt.transcript.entries())
-    if not any(map(weight, entries)):
+    if not any(map(estimated_size, entries)):
         raise nothing_to_answer()
     request, rules = [], []
     if then_answer:

@@ -6,7 +6,7 @@ from proxy.engines.chat_request import response_format
 from proxy.engines.errors import EngineError
 from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.entries import Entry, Message
-from proxy.translation.strict_schema import violation
+from proxy.translation.strict_schema import find_violation
 from proxy.translation.tool_kinds import object_schema
 from proxy.translation.toolset import NO_TOOLS, AllowedTools
 from proxy.turn.generator import Generator
@@ -104,7 +104,7 @@ class ConstraintEnforcer:
         form = self._text_format
         if not (form and form.type == "json_schema" and form.strict):
             return
-        if reason := await asyncio.to_thread(violation, text, form.json_schema or {}):
+        if reason := await asyncio.to_thread(find_violation, text, form.json_schema or {}):
             raise ApiError(502, "format_not_honoured", f"The engine's answer ignores 'text.format': {reason}.")
 
 

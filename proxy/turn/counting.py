@@ -31,7 +31,7 @@ async def count_input_tokens(resources: TurnResources, plan: TurnPlan, ticket: T
 async def _count(plan: TurnPlan, generator: Generator) -> int:
     """Asks the engine's tokenizer or, if it has no route for that, generates one token and reads the usage."""
     client, allowed = generator.client, generator.prompt.allowed_tools()
-    request = generator.prompt.request(allowed).changed(tool_choice=None)
+    request = generator.prompt.request(allowed).with_fields(tool_choice=None)
 
     async def ask_tokenizer(engine: Engine) -> int | None:
         async with asyncio.timeout(plan.settings.first_token_timeout):
@@ -40,7 +40,7 @@ async def _count(plan: TurnPlan, generator: Generator) -> int:
     with suppress(TimeoutError):
         if (count := await client.router.run(plan.route, ask_tokenizer)) is not None:
             return count
-    one_token = request.changed(max_tokens=1, min_tokens=None)
+    one_token = request.with_fields(max_tokens=1, min_tokens=None)
     reply = await client.generate(
         one_token, lambda: ChunkAssembler(generator.output, ReplyOptions(allowed, draft=True))
     )

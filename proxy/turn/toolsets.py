@@ -11,7 +11,7 @@ from proxy.tools.registry import ToolRegistry
 from proxy.translation.entries import ControlItem
 from proxy.translation.toolset import Toolset, current_tools
 from proxy.wire import items
-from proxy.wire.codec import encode, load, validate
+from proxy.wire.codec import encode, parse_json, validate
 from proxy.wire.errors import invalid
 from proxy.wire.tools import HostedDeclaration, echoed_tools
 
@@ -50,7 +50,7 @@ class ToolsetCache:
         key = (tenant, sent, declaring)
         if kept := self._known.get(key):
             return kept[0]
-        given = load(sent, "tools")
+        given = parse_json(sent, "tools")
         if isinstance(given, list) and len(given) > MAX_TOOLS:
             raise invalid("tools", f"'tools' has more than {MAX_TOOLS} entries.")
         tools = validate(self._adapter, given, "tools")

@@ -1,1 +1,1 @@
-"""What travels: request and chunk types, ids, errors and the JSON codec."""
+"""The types that travel between client, gateway and engine, with their ids, errors and JSON codec."""

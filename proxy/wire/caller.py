@@ -8,19 +8,21 @@ from msgspec import Struct
 
 from proxy.settings import TenantSettings
 
-Headers = Sequence[tuple[bytes, bytes]]
+type Headers = Sequence[tuple[bytes, bytes]]
 
 
 class Caller(Struct):
+    """The sender of a request: its tenant, its limits, and what is passed on to an engine for it."""
+
     tenant: str
-    """What history is scoped by: always a digest, so that it can go into store keys."""
+    """The id that scopes its history. It is always a digest, so that it can go into store keys."""
     name: str = ""
     """The tenant's name in the settings, if it has one. Limits and metrics go by this."""
     policy: TenantSettings | None = None
     credentials: Headers = ()
-    """For engines that have no key of their own. Never stored."""
+    """The headers that go to an engine which has no key in the settings. They are never stored."""
     authenticated: bool = True
-    """False until an engine has accepted the credentials, where it is the engine that judges them."""
+    """False while the credentials are ones that only an engine can check, and none has yet."""
     trace: Headers = ()
     request_id: str = ""
     scope: Mapping[str, Any] | None = None
@@ -28,9 +30,10 @@ class Caller(Struct):
 
     @property
     def default_priority(self) -> int:
-        """What a request that names no priority must be given: an engine's default of 0 may be more than its due."""
+        """The priority of a request that names none. An engine's own default of 0 may be above the tenant's."""
         return max(self.policy.priority, 0) if self.policy else 0
 
 
 def tenant_digest(*identity: str) -> str:
+    """A tenant's id in the store, made from whatever identifies it."""
     return sha256(repr(identity).encode()).hexdigest()[:32]

@@ -12,17 +12,23 @@ MAX_CHUNK = 64 * 1024 * 1024
 
 
 class FunctionDelta(Struct, gc=False):
+    """A piece of a call's name or arguments."""
+
     name: str | None = None
     arguments: str | Json | None = None
 
 
 class CallDelta(Struct, gc=False):
+    """A piece of one tool call."""
+
     index: int | None = None
     id: str | None = None
     function: FunctionDelta | None = None
 
 
 class Delta(Struct, gc=False):
+    """What a chunk adds to the answer. An unstreamed `message` has the same fields."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -31,12 +37,16 @@ class Delta(Struct, gc=False):
 
 
 class Alternative(Struct, gc=False):
+    """A token and its log probability."""
+
     token: str = ""
     logprob: float | None = None
     bytes: list[int] | None = None
 
 
 class Logprob(Alternative, gc=False):
+    """A token that was chosen, with the likeliest alternatives."""
+
     top_logprobs: list[Alternative] | None = None
 
 
@@ -52,11 +62,15 @@ class Choice(Struct, gc=False):
 
 
 class TokenDetails(Struct, gc=False):
+    """The parts of a token count that an engine breaks out."""
+
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
 class ChatUsage(Struct, gc=False):
+    """An engine's token counts for one generation."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
@@ -65,6 +79,8 @@ class ChatUsage(Struct, gc=False):
 
 
 class Chunk(Struct, gc=False):
+    """One event of a chat completion's stream, or a whole unstreamed completion."""
+
     choices: list[Choice] | None = None
     usage: ChatUsage | None = None
     error: Any = None
@@ -77,10 +93,11 @@ _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
 class MalformedReply(Exception):
-    """What the engine sent is not a whole answer. The text says why."""
+    """An engine's reply that is not a whole answer. The exception's text says why."""
 
 
 def read_chunk(document: bytes) -> Chunk | None:
+    """Decodes a chunk, forgiving lax JSON. Returns None if it is no chunk."""
     try:
         return _decode_chunk(document)
     except DECODE_ERRORS:
@@ -91,7 +108,7 @@ def read_chunk(document: bytes) -> Chunk | None:
 
 
 class LineSplitter:
-    """Cuts a byte stream at line feeds, and nowhere else: U+2028 and its like are text."""
+    """Splits a byte stream into lines. It cuts at line feeds alone, since U+2028 and its like are text in SSE."""
 
     __slots__ = ("_unfinished",)
 
@@ -115,6 +132,8 @@ class LineSplitter:
 
 
 class ChunkReader:
+    """Reads chunks from the bytes of an engine's SSE stream. `done` is set once `[DONE]` has come."""
+
     __slots__ = ("_lines", "_partial", "done")
 
     def __init__(self) -> None:

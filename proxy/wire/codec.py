@@ -1,4 +1,4 @@
-"""JSON in and out, and validation errors that name their place."""
+"""Encodes and decodes JSON, and turns a validation failure into an error that names its place."""
 
 import json
 import re
@@ -21,23 +21,23 @@ DECODE_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 _ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>u[dD][89a-fA-F]..))")
 
 encode = msgspec.json.Encoder().encode
-decode = msgspec.json.Decoder(float_hook=float).decode  # With the hook, 1e999 is read as `load` reads it.
+decode = msgspec.json.Decoder(float_hook=float).decode  # With the hook, 1e999 is read as `parse_json` reads it.
 split_array = msgspec.json.Decoder(list[Raw]).decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def replace_lone_surrogates(document: bytes) -> bytes:
-    """The same JSON with U+FFFD for each lone surrogate: JavaScript writes those, and fast parsers refuse them."""
+    """The same JSON with U+FFFD for each lone surrogate. JavaScript writes those, and fast parsers refuse them."""
     return _ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], document)
 
 
 def to_strict_json(text: str) -> bytes:
-    """JSON as a model or a lax encoder wrote it, with raw newlines, NaN or lone surrogates, made strict."""
+    """Rewrites JSON that has raw newlines, NaN or lone surrogates, as a model or a lax encoder may write it."""
     return replace_lone_surrogates(json.dumps(json.loads(text, strict=False, parse_constant=lambda _: None)).encode())
 
 
 def split_object(body: bytes) -> dict[str, Raw]:
-    """The members of a request, still encoded, so that the large ones need not be parsed."""
+    """Splits a JSON object into its members and leaves each encoded, so that the large ones need not be parsed."""
     with suppress(*DECODE_ERRORS):
         return _split_object(body)
     try:
@@ -48,11 +48,13 @@ def split_object(body: bytes) -> dict[str, Raw]:
         raise _unreadable(None, error) from None
 
 
-def member(members: dict[str, Raw], name: str) -> Any:
-    return load(members[name], name) if name in members else None
+def parse_member(members: dict[str, Raw], name: str) -> Any:
+    """Parses one member of a split object, or returns None if there is none."""
+    return parse_json(members[name], name) if name in members else None
 
 
-def load(document: Raw | bytes, param: str) -> Any:
+def parse_json(document: Raw | bytes, param: str) -> Any:
+    """Parses JSON from a request, or raises a 400 that names `param`."""
     try:
         return from_json(bytes(document), cache_strings="keys")
     except ValueError as error:
@@ -60,6 +62,7 @@ def load(document: Raw | bytes, param: str) -> Any:
 
 
 def is_object(text: str) -> bool:
+    """Whether the text is one whole JSON object."""
     try:
         _split_object(text)
     except DECODE_ERRORS:
@@ -68,7 +71,7 @@ def is_object(text: str) -> bool:
 
 
 def parse_leniently(text: str) -> Any:
-    """What a model meant as JSON, raw newlines and all, or None."""
+    """Parses JSON that a model wrote, forgiving raw newlines and the like. Returns None if it is not JSON."""
     try:
         return from_json(to_strict_json(text))
     except DECODE_ERRORS:
@@ -82,7 +85,11 @@ def _unreadable(param: str | None, error: BaseException) -> ApiError:
 
 
 def validate[T](adapter: TypeAdapter[T], value: Any, param: str = "", first_index: int = 0) -> T:
-    """`first_index` is where `value` starts, when it is a slice of the list at `param`."""
+    """Validates a value from a request, or raises a 400 that names the place of the fault.
+
+    `param` is where the value stands in the request. If the value is a slice of a list, `first_index` is where it
+    starts.
+    """
     try:
         return adapter.validate_python(value)
     except ValidationError as failure:

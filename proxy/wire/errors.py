@@ -28,7 +28,7 @@ class ApiError(Exception):
 
 
 class Cancelled(ApiError):
-    """Nobody wants the answer any more."""
+    """The client has left, or has cancelled the response."""
 
     def __init__(self) -> None:
         super().__init__(499, "cancelled", "The response was cancelled.")
@@ -74,6 +74,6 @@ def internal_error() -> ApiError:
 
 
 def quoted(text: object) -> str:
-    """A caller's value, short enough for an error message."""
+    """A caller's value in quotes, cut short enough for an error message."""
     text = str(text)
     return repr(text if len(text) <= 80 else text[:77] + "...")

@@ -17,19 +17,23 @@ def _either(*names: str | AliasPath) -> Any:
 
 @dataclass(slots=True)
 class TextPart:
+    """A content part that holds text or a refusal."""
+
     text: str | None = None
     refusal: str | None = None
 
 
 @dataclass(slots=True)
 class AgentTextPart:
-    """Codex puts a sub-agent's task here, in the clear, when the server has not encrypted it."""
+    """A sub-agent's task. Codex puts it in `encrypted_content`, in the clear, when no server has encrypted it."""
 
     text: Annotated[str | None, _either("encrypted_content")]
 
 
 @dataclass(slots=True)
 class ImagePart:
+    """A content part that holds an image."""
+
     url: Annotated[str | None, _either(AliasPath("image_url", "url"), "image_url")] = None
     detail: str | None = None
     file_id: str | None = None
@@ -43,11 +47,15 @@ class Audio:
 
 @dataclass(slots=True)
 class AudioPart:
+    """A content part that holds audio."""
+
     input_audio: Audio
 
 
 @dataclass(slots=True)
 class FilePart:
+    """A content part that holds a file. `extracted` is filled in with its text once it has been read."""
+
     filename: str | None = None
     file_data: str | None = None
     file_id: str | None = None
@@ -82,6 +90,8 @@ Payload = str | Json | None
 
 @dataclass(slots=True)
 class Message:
+    """A message of any role."""
+
     role: Literal["user", "assistant", "system", "developer"]
     content: Content = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
@@ -90,6 +100,8 @@ class Message:
 
 @dataclass(slots=True)
 class AgentMessage:
+    """A message from one of Codex's agents to another."""
+
     content: str | list[AgentPart] | None = None
     author: str | None = None
     recipient: str | None = None
@@ -97,6 +109,8 @@ class AgentMessage:
 
 @dataclass(slots=True)
 class ReasoningItem:
+    """A model's reasoning. `opened` is filled in with the decrypted `encrypted_content`, if that is ours."""
+
     summary: str | list[TextPart] | None = None
     content: str | list[TextPart] | None = None
     encrypted_content: str | None = None
@@ -105,6 +119,8 @@ class ReasoningItem:
 
 @dataclass(slots=True)
 class NamedCall:
+    """A call to a function or a custom tool."""
+
     type: str
     call_id: str
     name: str
@@ -116,6 +132,8 @@ class NamedCall:
 
 @dataclass(slots=True)
 class BuiltinCall:
+    """A call to a tool that the API defines and the client runs, such as `shell`."""
+
     type: str
     action: Payload = None
     operation: Payload = None
@@ -128,6 +146,8 @@ class BuiltinCall:
 
 @dataclass(slots=True)
 class ToolOutput:
+    """The client's result for a call."""
+
     type: str
     content: Annotated[Content | Json, _either("output")] = None
     call_id: str | None = None
@@ -138,6 +158,8 @@ class ToolOutput:
 
 @dataclass(slots=True)
 class CommandResult:
+    """What one command of a shell call printed, and how it ended."""
+
     stdout: str | None = None
     stderr: str | None = None
     outcome: Json | None = None
@@ -145,12 +167,16 @@ class CommandResult:
 
 @dataclass(slots=True)
 class ShellOutput:
+    """The client's result for a shell call."""
+
     call_id: str
     output: str | list[CommandResult] | None = None
 
 
 @dataclass(slots=True)
 class ToolSearchOutput:
+    """The tools that the client's tool search found."""
+
     tools: list[ClientTool] | None = None
     call_id: str | None = None
     execution: str | None = None
@@ -158,6 +184,8 @@ class ToolSearchOutput:
 
 @dataclass(slots=True)
 class AdditionalTools:
+    """An item that declares more tools."""
+
     tools: list[ClientTool] | None = None
 
 
@@ -169,6 +197,8 @@ class ToolEntry:
 
 @dataclass(slots=True)
 class ToolUpdate:
+    """Changes to the set of tools."""
+
     add: list[ToolEntry] | None = None
     remove: list[ToolReference] | None = None
     replace: list[ToolEntry] | None = None
@@ -176,6 +206,8 @@ class ToolUpdate:
 
 @dataclass(slots=True)
 class ConfigurationUpdate:
+    """An item that changes the effort, the text format or the tools from there on."""
+
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
     tools: ToolUpdate | None = None
@@ -183,13 +215,15 @@ class ConfigurationUpdate:
 
 @dataclass(slots=True)
 class Compaction:
+    """A sealed summary of earlier history. `opened` is filled in once it has been decrypted."""
+
     encrypted_content: str
     opened: bytes | None = field(default=None, init=False)
 
 
 @dataclass(slots=True)
 class CompactionTrigger:
-    pass
+    """An item that asks for the history before it to be compacted."""
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from pydantic import (
     TypeAdapter,
 )
 
-from proxy.wire.codec import Json, load, validate
+from proxy.wire.codec import Json, parse_json, validate
 from proxy.wire.errors import invalid
 from proxy.wire.tools import ToolChoice
 
@@ -52,12 +52,16 @@ _REFUSED = {
 
 @dataclass(slots=True)
 class ReasoningOptions:
+    """A request's `reasoning`."""
+
     effort: Effort | None = None
     summary: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class TextFormat(BaseModel):
+    """A request's `text.format`: plain text, any JSON, or JSON under a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
@@ -67,18 +71,22 @@ class TextFormat(BaseModel):
 
 @dataclass(slots=True)
 class TextOptions:
+    """A request's `text`."""
+
     format: TextFormat | None = None
     verbosity: str | None = None
 
 
 @dataclass(slots=True)
 class ContextManagement:
+    """One rule of a request's `context_management`."""
+
     type: Literal["compaction"]
     compact_threshold: PositiveInt | None = None
 
 
 class Options(BaseModel):
-    """Everything but `input` and `tools`."""
+    """Every field of a request but `input`, `tools` and those that only the engine reads."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -121,6 +129,7 @@ class Options(BaseModel):
 
     @property
     def is_warm_up(self) -> bool:
+        """Whether the request only sets up a history for later turns, and asks for no answer."""
         return not self.generate or bool(self.prewarm)
 
 
@@ -128,7 +137,10 @@ _OPTIONS = TypeAdapter(Options)
 
 
 class ResponseRequest(Struct):
-    """`input` and `tools` stay encoded: an agent sends them again each turn, and what was seen is not parsed twice."""
+    """A request for a response.
+
+    `input` and `tools` stay encoded. An agent sends them again each turn, and what has been seen is not parsed twice.
+    """
 
     options: Options
     input: bytes
@@ -137,7 +149,8 @@ class ResponseRequest(Struct):
 
 
 def parse_request(members: dict[str, Raw]) -> ResponseRequest:
-    given = {name: load(member, name) for name, member in members.items() if name not in ("input", "tools")}
+    """Validates the members of a request's body, all but `input` and `tools`."""
+    given = {name: parse_json(member, name) for name, member in members.items() if name not in ("input", "tools")}
     given = {name: value for name, value in given.items() if value is not None}
     if refused := _REFUSED.keys() & given.keys():
         code, message = _REFUSED[min(refused)]

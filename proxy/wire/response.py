@@ -20,11 +20,13 @@ def estimated_tokens(characters: int) -> int:
 
 
 def token_count(reported: int | None) -> int:
-    """A number that no engine could mean counts as none."""
+    """A count that an engine reported, or 0 if it is missing or absurd."""
     return reported if reported and 0 < reported < 2**31 else 0
 
 
 class Usage(Struct):
+    """The tokens of a turn, summed over its generations."""
+
     input: int = 0
     output: int = 0
     cached: int = 0
@@ -48,7 +50,10 @@ class Usage(Struct):
 
 
 def new_response(response_id: str, request: ResponseRequest, model: str, tools: Raw) -> Json:
-    """The fields that may be large are encoded here, once for all the events that repeat them."""
+    """The Response to a request, before it has any output.
+
+    The fields that may be large are encoded here, once for all the events that repeat them.
+    """
     options = request.options
     reasoning = options.reasoning or _NO_REASONING
     response = {

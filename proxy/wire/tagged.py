@@ -11,7 +11,7 @@ from proxy.wire.codec import Json
 
 
 def tagged(table: Mapping[str, Any], guess: Callable[[Json], str | None] = lambda _: None) -> Any:
-    """`guess` names the type of an object that leaves it out."""
+    """A pydantic union of the classes in `table`, by `type`. `guess` names the type of an object that has none."""
 
     def tag(value: Any) -> str | None:
         if not isinstance(value, dict):

@@ -15,6 +15,8 @@ WEB_SEARCH = ("web_search", "web_search_2025_08_26", "web_search_preview", "web_
 
 @dataclass(slots=True)
 class FunctionTool:
+    """A function that the client runs."""
+
     name: Name
     description: str | None = None
     parameters: Json | None = None
@@ -30,6 +32,8 @@ class Grammar:
 
 @dataclass(slots=True)
 class CustomTool:
+    """A tool that the client runs, whose input is free text."""
+
     name: Name
     description: str | None = None
     format: Grammar | None = None
@@ -44,6 +48,8 @@ else:
 
 @dataclass(slots=True)
 class Namespace:
+    """A named group of functions and custom tools."""
+
     name: Name
     tools: list[NamedTool]
     description: str | None = None
@@ -57,12 +63,16 @@ class Environment:
 
 @dataclass(slots=True)
 class BuiltinTool:
+    """A tool that the API defines and the client runs."""
+
     type: Literal["shell", "local_shell", "apply_patch"]
     environment: Environment | None = None
 
 
 @dataclass(slots=True)
 class ToolSearch:
+    """A tool with which the model asks the client for more tools."""
+
     execution: Literal["client"]
     description: str | None = None
     parameters: Json | None = None
@@ -70,7 +80,7 @@ class ToolSearch:
 
 @dataclass(slots=True)
 class WebSearch:
-    """Stock clients send it unasked, so it is accepted and left out."""
+    """A web search tool. Stock clients send it unasked, so it is accepted and left out."""
 
 
 class HostedDeclaration:
@@ -118,6 +128,8 @@ class ToolReference:
 
 @dataclass(slots=True)
 class ToolChoice(ToolReference):
+    """A `tool_choice` that is an object: one tool, or a list of `allowed_tools`."""
+
     mode: Literal["auto", "required", "none"] | None = None
     tools: list[ToolReference] | None = None
 
@@ -143,7 +155,11 @@ def echoed_tools(sent: list[Json], parsed: list[RequestTool]) -> list[Json]:
 
 
 def echoed_choice(choice: str | ToolReference) -> str | Json:
-    """Only the keys that are read: some clients name a server by its whole declaration, credentials and all."""
+    """`tool_choice` as a Response shows it.
+
+    It has only the keys that the gateway reads, since some clients name a server by its whole declaration, credentials
+    and all.
+    """
     if isinstance(choice, str):
         return choice
     shown = {key: value for key in ("type", "name", "namespace", "server_label") if (value := getattr(choice, key))}

@@ -29,7 +29,7 @@ from proxy.wire.caller import Caller
 from proxy.wire.codec import Json, parse_leniently
 from proxy.wire.errors import ApiError, quoted
 
-_PATIENCE = 120  # Ollama loads a model when it is first asked for.
+_ANSWER_SECONDS = 120  # Ollama loads a model when it is first asked for.
 _FEW_TOKENS, _ROOM_TO_THINK = 24, 512
 _AGENT_CONTEXT = 32_000
 _MODELS_SHOWN = 8
@@ -47,7 +47,7 @@ _CALLER = Caller("check", request_id="check")
 async def check_engine(engine: Engine, settings: Settings) -> Section:
     draining = engine.settings.drain
     engine.settings = engine.settings.model_copy(update={"drain": False})
-    findings = [finding async for finding in _Trial(engine, settings).run()]
+    findings = [finding async for finding in _EngineCheck(engine, settings).run()]
     if draining:  # It gets no requests, so it can break none.
         findings = [found._replace(verdict="warn") if found.verdict == "FAIL" else found for found in findings]
     control_items: list[str] = [] if engine.kind == "generic" else [engine.kind]
@@ -56,7 +56,7 @@ async def check_engine(engine: Engine, settings: Settings) -> Section:
     return Section(f"Engine {engine.name}" + (f" ({', '.join(control_items)})" if control_items else ""), findings)
 
 
-class _Trial:
+class _EngineCheck:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine = engine
         self._settings = settings
@@ -101,7 +101,7 @@ class _Trial:
         started = perf_counter()
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                await self._engine.ask("/v1/models", None)
+                await self._engine.request_json("/v1/models", None)
         except TimeoutError:
             seen = f"no answer in {PROBE_SECONDS} s"
             return Finding("FAIL", "reachable", seen, "Check --upstream, and any firewall on the way.")
@@ -143,13 +143,13 @@ class _Trial:
         output = OutputBuilder.discarded()
         completions = ChatClient(self._router, Route(self._model, False), TurnReport(_CALLER, "sse"), flush)
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_ANSWER_SECONDS):
                 return await completions.generate(
-                    request.changed(response_format=form),
+                    request.with_fields(response_format=form),
                     lambda: ChunkAssembler(output, ReplyOptions(allowed_tools, json=form is not None)),
                 )
         except TimeoutError:
-            raise timed_out(_PATIENCE) from None
+            raise timed_out(_ANSWER_SECONDS) from None
 
     async def _first_answer(self) -> ChunkAssembler:
         """Settles on the first model that can chat. To try every one could make an engine load them all."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-Verdict = Literal["ok", "skip", "warn", "FAIL"]
+type Verdict = Literal["ok", "skip", "warn", "FAIL"]
 """`FAIL` breaks requests or loses history. `warn` is advice."""
 
 _COLOURS: dict[Verdict, int] = {"ok": 32, "skip": 2, "warn": 33, "FAIL": 31}
@@ -16,6 +16,8 @@ _WIDEST = 120
 
 
 class Finding(NamedTuple):
+    """The result of one check: what was seen, and how to fix it if it is wrong."""
+
     verdict: Verdict
     topic: str
     seen: str
@@ -23,6 +25,8 @@ class Finding(NamedTuple):
 
 
 class Section(NamedTuple):
+    """The findings about one thing, such as the store or an engine."""
+
     title: str
     findings: list[Finding]
 

@@ -10,7 +10,7 @@ from proxy.history.listing import ListedItem, Listing, as_list, listed_items
 from proxy.history.loader import lost_items
 from proxy.store.conversations import Conversation
 from proxy.store.turns import Address
-from proxy.wire.codec import Json, decode, member, validate
+from proxy.wire.codec import Json, decode, parse_member, validate
 from proxy.wire.errors import missing, not_found
 from proxy.wire.ids import new_locator
 from proxy.wire.request import Metadata
@@ -19,7 +19,7 @@ _METADATA: TypeAdapter[Json | None] = TypeAdapter(Metadata | None)
 
 
 def _metadata(members: dict[str, Raw]) -> Json:
-    return validate(_METADATA, member(members, "metadata"), "metadata") or {}
+    return validate(_METADATA, parse_member(members, "metadata"), "metadata") or {}
 
 
 async def _items(request: Request, gateway: Gateway, members: dict[str, Raw]) -> bytes | None:

@@ -29,9 +29,9 @@ async def _cards(request: Request, gateway: Gateway) -> dict[str, tuple[str, Jso
     """For each name that the caller may use, the model that serves it and its card."""
     caller, fleet, router = request.caller, gateway.fleet, gateway.router
     # A list that an engine shows to anyone is no secret, but one that it gave to another caller's key is.
-    if any(engine.needs_caller_key for engine in fleet.engines) or not fleet.is_settled():
+    if any(engine.needs_caller_key for engine in fleet.engines) or not fleet.is_discovered():
         await gateway.upstream_auth.verify(caller)
-    if fleet.is_stale() or not fleet.is_settled():
+    if fleet.is_stale() or not fleet.is_discovered():
         await fleet.refresh(caller)
     served = fleet.models()
     if not served and not any(engine.healthy for engine in fleet.engines):
@@ -64,7 +64,7 @@ async def retrieve_model(request: Request, gateway: Gateway) -> Response:
 async def _context_window(fleet: Fleet, caller: Caller, model: str) -> int | None:
     """The smallest among the model's engines, since any of them may get the request."""
     lengths = []
-    for engine in fleet.listing(model):
+    for engine in fleet.engines_for(model):
         with suppress(EngineError, TimeoutError):
             async with asyncio.timeout(PROBE_SECONDS):
                 lengths.append(await quirks.context_length(engine, model, caller))

@@ -23,7 +23,7 @@ async def ready(request: Request, gateway: Gateway) -> Response:
         raise ApiError(503, "shutting_down", "The gateway is shutting down.")
     if not any(engine.healthy and not engine.settings.drain for engine in gateway.fleet.engines):
         raise ApiError(503, "engine_unreachable", "No engine answers.")
-    done, _ = await asyncio.wait([check := asyncio.ensure_future(gateway.store.answers())], timeout=_READY_SECONDS)
+    done, _ = await asyncio.wait([check := asyncio.ensure_future(gateway.store.is_healthy())], timeout=_READY_SECONDS)
     check.cancel()
     if not (done and check.result()):
         raise ApiError(503, "store_unavailable", "The store does not answer.")

@@ -59,7 +59,7 @@ async def _chat_request(gateway: Gateway, caller: Caller, address: Address, rows
         return None
     plan = await _plan_of(gateway, caller, address, turn, Ancestry(rows.version, rows.rows[1:], ""))
     request = await last_request(gateway.resources, plan, decode(turn.response["output"]))
-    serving = gateway.fleet.listing(plan.route.model) or gateway.fleet.engines
+    serving = gateway.fleet.engines_for(plan.route.model) or gateway.fleet.engines
     return quirks.fit(request, serving[0], caller) if serving else request
 
 

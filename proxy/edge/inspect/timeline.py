@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from proxy.history.item_reader import BATCH
 from proxy.store.backend import Ancestry, Backend, Row
-from proxy.store.records import Items, TurnRecord, unpack, unpack_value
+from proxy.store.records import ItemsRecord, TurnRecord, unpack, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, newest_status, status_of
 from proxy.wire.codec import Json
 
@@ -43,7 +43,7 @@ async def _read(backend: Backend, partition: str, keys: list[str]) -> list[Row |
 def _step(row: Row, owner: Row | None) -> Json:
     if status_of(row) == DELETED:
         return {"kind": "deleted"}
-    items = unpack_value(row.data, Items)
+    items = unpack_value(row.data, ItemsRecord)
     step = {"kind": "items", "input": items.input, "output": items.output}
     if owner is None or status_of(owner) == DELETED:
         return step

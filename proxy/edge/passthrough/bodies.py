@@ -8,7 +8,7 @@ from typing import Any
 from proxy.engines import quirks
 from proxy.engines.engine import Engine
 from proxy.wire.caller import Caller
-from proxy.wire.codec import encode, member, split_object
+from proxy.wire.codec import encode, parse_member, split_object
 from proxy.wire.errors import invalid, quoted
 
 _CHECKED = ("model", "priority", "cache_salt", "stream", "stream_options")
@@ -19,6 +19,8 @@ _FORM_MODEL = re.compile(
 
 
 class FormBody:
+    """A multipart body, of which only the `model` field is read or changed."""
+
     priority = None
     streams = hides_usage = salted = False
 
@@ -38,6 +40,8 @@ class FormBody:
 
 
 class JsonBody:
+    """A JSON body, with the fields that routing and limits need."""
+
     content_type = b"application/json"
 
     def __init__(self, body: bytes, caller: Caller, *, has_prompt: bool, usage_on_request: bool) -> None:
@@ -61,9 +65,10 @@ class JsonBody:
         self.hides_usage = wanted and not self._stream_options.get("include_usage")
 
     def _member(self, name: str) -> Any:
-        return member(self._members, name)
+        return parse_member(self._members, name)
 
     def affinity(self) -> bytes | None:
+        """The key of the request's thread: its `prompt_cache_key`, or what comes before the first answer."""
         if not self._has_prompt:
             return None
         opening = self._member("prompt_cache_key")
@@ -73,6 +78,7 @@ class JsonBody:
         return self._caller.tenant.encode() + sha256(key).digest()
 
     def encoded_for(self, engine: Engine, model: str) -> bytes:
+        """The body to send, with the model's real name, the tenant's salt and priority, and a request for usage."""
         caller = self._caller
         changes: dict[str, Any] = {"model": model} if model and model != self.model else {}
         if self.salted and (salt := quirks.cache_salt(engine, caller, own := self._member("cache_salt"))) != own:

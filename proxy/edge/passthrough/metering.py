@@ -27,8 +27,10 @@ _read = msgspec.json.Decoder(_Carrier).decode
 
 
 class UsageMeter:
+    """Finds the token counts in an engine's reply, whether that is JSON or SSE."""
+
     def __init__(self, *, hide_usage_chunk: bool) -> None:
-        """`hide_usage_chunk`: the gateway asked for it, and the client, who did not, may not expect empty `choices`."""
+        """`hide_usage_chunk` is for a client that did not ask for that chunk, and may not expect empty `choices`."""
         self.usage = Usage()
         self.events = 0
         self._hide = hide_usage_chunk

@@ -149,7 +149,7 @@ class _Relay:
         with AsEngineErrors(deadline), deadline:
             response = await engine.send("POST", self._path, caller, [body], headers, query)
             if response.status_code >= 300:
-                raise await engine.refusal(response, caller)
+                raise await engine.read_error(response, caller)
             if b"json" not in content_type(response):
                 return await self._stream(response, deadline)
             whole = await read_reply(response)

@@ -22,49 +22,56 @@ _SCHEMA_DATA = ("enum", "const", "default", "examples")
 
 
 def fit(request: ChatRequest, engine: Engine, caller: Caller) -> ChatRequest:
+    """The request with the changes that this kind of engine, or this model, is known to need."""
     kind, fields = engine.kind, request.fields
     if (salt := cache_salt(engine, caller, fields.get("cache_salt"))) != fields.get("cache_salt"):
-        request = request.changed(cache_salt=salt)
+        request = request.with_fields(cache_salt=salt)
     if (effort := fields.get("reasoning_effort")) in _NEARER_EFFORT and (
         effort in _REFUSED_EFFORTS.get(kind, ()) or "gpt-oss" in fields["model"].lower()
     ):
-        request = request.changed(reasoning_effort=_NEARER_EFFORT[effort])
+        request = request.with_fields(reasoning_effort=_NEARER_EFFORT[effort])
     if kind == "llama.cpp" and request.allowed_tools.tools:
         if fields.get("logprobs"):
-            request = request.changed(stream=False)
+            request = request.with_fields(stream=False)
         if re.search(rb'"m(?:ax|in)(?:Length|Items)":\d{4}', request.allowed_tools.encoded):
             request = replace(request, tools=_relaxed_tools(request, _is_huge_bound))
     return request
 
 
 def cache_salt(engine: Engine, caller: Caller, own: object) -> object:
-    """One for each tenant, so that none can time another's prompts. A caller's own salt is only ever mixed in."""
+    """The `cache_salt` to send: one for each tenant, so that none can time another's prompts.
+
+    A caller's own salt is only ever mixed in.
+    """
     if engine.kind in ("llama.cpp", "ollama") or (engine.kind == "generic" and not caller.name):
         return own
     return sha256(encode([caller.tenant, own])).hexdigest()
 
 
 def refuses_salt(engine: Engine, error: EngineError) -> bool:
-    """Engines that are known to take a salt always get one, whatever their error happens to quote."""
+    """Whether the error is a refusal of `cache_salt`. Engines that are known to take one always get one."""
     return engine.kind == "generic" and error.status == 400 and "cache_salt" in error.message
 
 
 def downgrade_request(request: ChatRequest, engine: Engine, error: EngineError) -> ChatRequest | None:
-    """A request that the engine may take where it refused this one. Each concession can be made only so often."""
+    """A weaker request that the engine may take where it refused this one, or None if there is none.
+
+    Each downgrade removes something, so asking again comes to an end.
+    """
     fields, message = request.fields, error.message.lower()
     if error.is_overflow:
         return _within_room(request, error) if "max_tokens" in fields else None
     if error.status not in (400, 500):
         return None
     if "reasoning_effort" in fields and re.search(r"effort|(reasoning|think) value|support thinking", message):
-        return request.changed(reasoning_effort=_NEARER_EFFORT.get(fields["reasoning_effort"]))
+        return request.with_fields(reasoning_effort=_NEARER_EFFORT.get(fields["reasoning_effort"]))
     if fields.get("stream") and "logprobs" in message and "stream" in message:
-        return request.changed(stream=False)
+        return request.with_fields(stream=False)
     if "cache_salt" in fields and refuses_salt(engine, error):
-        return request.changed(cache_salt=None)
+        return request.with_fields(cache_salt=None)
     for name in ("parallel_tool_calls", "tool_choice"):  # The gateway enforces these by itself.
         if name in fields and name in message:
-            return request.changed(**{name: None})
+            return request.with_fields(**{name: None})
     if request.allowed_tools.tools and re.search(
         r"grammar|generate parser|schema conversion|repetitions|initialize samplers", message
     ):
@@ -75,7 +82,7 @@ def downgrade_request(request: ChatRequest, engine: Engine, error: EngineError) 
 
 
 def _within_room(request: ChatRequest, error: EngineError) -> ChatRequest | None:
-    """Some engines refuse a prompt and an output limit that together pass the window, though the prompt fits."""
+    """The request with a `max_tokens` that fits. Some engines refuse a prompt and a limit that pass the window."""
     window = re.search(r"context length (?:is|of) (?:only )?\(?(\d+)", error.message)
     prompt = re.search(
         r"(\d+) (?:tokens )?(?:in|from) the (?:input )?messages|(?:has|contains) (\d+) input", error.message
@@ -84,9 +91,9 @@ def _within_room(request: ChatRequest, error: EngineError) -> ChatRequest | None
         return None
     if window and prompt:
         room = int(window[1]) - int(prompt[1] or prompt[2]) - 1
-        return request.changed(max_tokens=room) if 0 < room < request.fields["max_tokens"] else None
+        return request.with_fields(max_tokens=room) if 0 < room < request.fields["max_tokens"] else None
     # With no limit, the engine stops at the end of its window. The prompt did not leave room for the limit anyway.
-    return request.changed(max_tokens=None)
+    return request.with_fields(max_tokens=None)
 
 
 def _is_huge_bound(keyword: str, value: Any) -> bool:

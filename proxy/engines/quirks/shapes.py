@@ -14,6 +14,7 @@ _LLAMA_3 = re.compile(r"llama[-_ ]?3[._-][123](?!\d|b)", re.IGNORECASE)
 
 
 def reshape_for(model: str, settings: Settings) -> Reshape | None:
+    """The function that puts messages into the model's shape, or None if the portable shape suits it."""
     return _RESHAPES.get(_message_shape(model, settings))
 
 
@@ -31,7 +32,7 @@ def _nine_characters(call_id: str) -> str:
 
 
 def _for_mistral(messages: list[Json], opens_history: bool) -> list[Json]:
-    """Its templates want user and assistant to alternate around tool results, and call ids of nine characters."""
+    """Mistral's shape: user and assistant alternate around tool results, and call ids have nine characters."""
     shaped: list[Json] = []
     previous = "system" if opens_history else "user"
     for message in messages:
@@ -50,7 +51,7 @@ def _for_mistral(messages: list[Json], opens_history: bool) -> list[Json]:
 
 
 def _one_call_each(messages: list[Json], opens_history: bool) -> list[Json]:
-    """Llama 3's templates take one call in an assistant message."""
+    """Llama 3's shape: one call in each assistant message."""
     shaped: list[Json] = []
     waiting: list[Json] = []
     for message in messages:

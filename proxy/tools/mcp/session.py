@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, cast
+from typing import Any, cast, override
 
 import httpx2
 from mcp import Client, MCPError
@@ -23,6 +23,7 @@ class _CappedStream(httpx2.AsyncByteStream):
     def __init__(self, stream: httpx2.AsyncByteStream, limit: int, on_excess: Callable[[], None]) -> None:
         self._stream, self._left, self._on_excess = stream, limit, on_excess
 
+    @override
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for piece in self._stream:
             self._left -= len(piece)
@@ -31,6 +32,7 @@ class _CappedStream(httpx2.AsyncByteStream):
                 raise httpx2.ReadError("the reply is larger than the gateway's limit")
             yield piece
 
+    @override
     async def aclose(self) -> None:
         await self._stream.aclose()
 

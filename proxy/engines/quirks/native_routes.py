@@ -16,6 +16,7 @@ _COUNTING_ROUTES = (("/tokenize", "count"), ("/v1/chat/completions/input_tokens"
 
 
 async def context_length(engine: Engine, model: str, caller: Caller) -> int | None:
+    """The model's context length on this engine, if the engine tells it."""
     if engine.kind == "ollama":
         return await _ollama_context_length(engine, model, caller)
     card = (engine.models or {}).get(model, {})
@@ -25,8 +26,8 @@ async def context_length(engine: Engine, model: str, caller: Caller) -> int | No
 
 
 async def _ollama_context_length(engine: Engine, model: str, caller: Caller) -> int:
-    """Ollama tells it only of a model that it has loaded. For another, too small a guess only compacts early."""
-    for loaded in _listed(await _ask_if_it_can(engine, "/api/ps", caller), "models"):
+    """Asks Ollama, which knows only for a loaded model. For another, too small a guess only compacts early."""
+    for loaded in _listed(await _try_route(engine, "/api/ps", caller), "models"):
         if (
             isinstance(loaded, dict)
             and loaded.get("name") in (model, f"{model}:latest")
@@ -35,13 +36,13 @@ async def _ollama_context_length(engine: Engine, model: str, caller: Caller) -> 
             engine.context_lengths[model] = loaded["context_length"]
     if model in engine.context_lengths:
         return engine.context_lengths[model]
-    parameters = (await _ask_if_it_can(engine, "/api/show", caller, {"model": model})).get("parameters")
+    parameters = (await _try_route(engine, "/api/show", caller, {"model": model})).get("parameters")
     found = re.search(r"num_ctx\s+(\d+)", str(parameters))
     return int(found[1]) if found else _DEFAULT_OLLAMA_CONTEXT
 
 
 async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list[bytes], caller: Caller) -> None:
-    """Ollama answers 200 when it has dropped old messages, or the images that a text model cannot see.
+    """Raises if Ollama would drop old messages, or images that its model cannot see, and still answer 200.
 
     Only its native route can be told to refuse an overflow, so that is asked first. The prompt that it reads for this
     stays in its cache, and the real request starts from there.
@@ -49,7 +50,7 @@ async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list
     if engine.kind != "ollama":
         return
     if request.prompt.has_media:
-        shown = await _ask_if_it_can(engine, "/api/show", caller, {"model": request.fields["model"]})
+        shown = await _try_route(engine, "/api/show", caller, {"model": request.fields["model"]})
         if (can := _listed(shown, "capabilities")) and "vision" not in can and "audio" not in can:
             raise EngineError(400, "engine_refused", "The model takes no image or audio input.")
     if sum(map(len, body)) < _SMALLEST_OLLAMA_CONTEXT:  # No token is shorter than a byte.
@@ -63,7 +64,7 @@ async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list
         "options": {"num_predict": 1},
     }
     try:
-        await engine.ask("/api/chat", caller, question)
+        await engine.request_json("/api/chat", caller, question)
     except EngineError as error:
         if error.is_overflow or error.retryable:
             raise
@@ -80,7 +81,7 @@ def _for_ollama(message: Json) -> Json:
 
 
 async def count_tokens(engine: Engine, request: ChatRequest, caller: Caller) -> int | None:
-    """From the engine's own tokenizer, if it has a route for that. Counting an image takes a real prompt."""
+    """The prompt's tokens by the engine's own tokenizer, or None if it has no route for that or there is media."""
     if engine.kind in ("ollama", "tensorrt-llm") or request.prompt.has_media:
         return None
     question = {name: value for name, value in request.fields.items() if name in _SHAPING_FIELDS}
@@ -88,12 +89,12 @@ async def count_tokens(engine: Engine, request: ChatRequest, caller: Caller) -> 
     if request.allowed_tools.tools:
         question["tools"] = request.tools or request.allowed_tools.declarations
     for path, field in _COUNTING_ROUTES:
-        if type(count := (await _ask_if_it_can(engine, path, caller, question)).get(field)) is int:
+        if type(count := (await _try_route(engine, path, caller, question)).get(field)) is int:
             return count
     # Older llama.cpp builds render and tokenize in two steps.
-    if prompt := (await _ask_if_it_can(engine, "/apply-template", caller, question)).get("prompt"):
+    if prompt := (await _try_route(engine, "/apply-template", caller, question)).get("prompt"):
         text = {"content": prompt, "add_special": True, "parse_special": True}
-        return len(_listed(await _ask_if_it_can(engine, "/tokenize", caller, text), "tokens")) or None
+        return len(_listed(await _try_route(engine, "/tokenize", caller, text), "tokens")) or None
     return None
 
 
@@ -101,9 +102,10 @@ def _listed(answer: Json, name: str) -> list[Any]:
     return value if isinstance(value := answer.get(name), list) else []
 
 
-async def _ask_if_it_can(engine: Engine, path: str, caller: Caller, question: Json | None = None) -> Json:
+async def _try_route(engine: Engine, path: str, caller: Caller, question: Json | None = None) -> Json:
+    """The JSON object that a route answers with, or an empty one if the engine has no such route."""
     try:
-        answer = await engine.ask(path, caller, question)
+        answer = await engine.request_json(path, caller, question)
     except EngineError as error:
         if error.retryable or error.status in (401, 403):
             raise
