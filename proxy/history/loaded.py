@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from proxy.settings import Settings
 from proxy.store.conversations import Conversation
-from proxy.store.turns import NewTurn
+from proxy.store.turns import Address, NewTurn
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.wire.errors import invalid
 
@@ -30,6 +30,11 @@ class LoadedHistory(Struct, frozen=True):
     conversation: Conversation | None = None
     unencoded_size: int = 0
     """Bytes that are not encoded as messages yet. Each turn that follows encodes them for itself."""
+
+    @property
+    def tree(self) -> str | None:
+        """The tree that a turn which follows it belongs to, or None if that turn starts a new one."""
+        return Address.of_row(self.partition, self.key).locator.tree if self.partition else None
 
     def followed_by(self, turn: NewTurn, with_input: Transcript) -> "LoadedHistory":
         """The history after one more turn. `with_input` is this transcript with that turn's input added."""

@@ -57,7 +57,7 @@ class RedisBackend:
 
     async def _evaluate(self, script: _Script, key: str, *arguments: str | bytes | int, retry_for: float = 0) -> Any:
         # With two keys that do not exist, a Cluster that is moving the slot says "try again". With one, it would run
-        # the script on a node that has only some of the tree.
+        # the script on a node that has only some of the partition.
         operands = (b"2", key, key + "-", *arguments)
         try:
             return await self._pipeline.send(("EVALSHA", script.digest, *operands), retry_for)

@@ -45,5 +45,9 @@ class ToolRegistry:
         hosted = self.item_types.get(item["type"])
         return hosted.item_role if hosted else None
 
+    def count_calls(self, items: Sequence[Json]) -> int:
+        """How many of these output items are calls that the gateway ran."""
+        return sum(self.role_of(item) is ItemRole.CALL for item in items)
+
 
 HOSTED_TOOLS = ToolRegistry(McpTool)

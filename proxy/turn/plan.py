@@ -116,7 +116,7 @@ class Planner:
         """The plan from its parts. It does no I/O and checks no limit, so it can also describe a stored turn."""
         settings, transcript = self._settings.current, turn_input.transcript
         tools = self._toolsets.parse(caller.tenant, request.tools, transcript.control_items)
-        locator = locator or new_locator(Address(history.partition, "").locator.tree if history.partition else None)
+        locator = locator or new_locator(history.tree)
         return TurnPlan(
             caller=caller,
             options=request.options,

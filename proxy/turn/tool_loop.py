@@ -8,7 +8,6 @@ from proxy.engines.errors import EngineError
 from proxy.tools.base import HostedTool, ToolExecution
 from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.entries import ToolKey
-from proxy.translation.hosted_items import ItemRole
 from proxy.translation.toolset import Tool
 from proxy.turn import compaction
 from proxy.turn.constraints import ConstraintEnforcer
@@ -22,8 +21,8 @@ from proxy.wire.response import estimated_tokens, token_count
 
 async def show_to_model(resources: TurnResources, prompt: PromptBuilder, items: Sequence[Json]) -> None:
     """Adds some of the turn's own output to its prompt, exactly as a later turn will replay it."""
-    calls = sum(resources.registry.role_of(item) is ItemRole.CALL for item in items)
-    prompt.extend(await resources.reader.stored_entries(prompt.plan.caller.tenant, items), hosted_calls=calls)
+    entries = await resources.reader.stored_entries(prompt.plan.caller.tenant, items)
+    prompt.extend(entries, hosted_calls=resources.registry.count_calls(items))
 
 
 class ToolLoop:
@@ -83,14 +82,14 @@ class ToolLoop:
         executions = [approved for tool in self._tools for approved in tool.resume(output, prompt.transcript)]
         while True:
             if executions:
-                await self._execute(executions)
+                await self._execute(executions, round_start)
                 await show_to_model(self._resources, prompt, output.items[round_start:])
                 if prompt.is_out_of_tokens:
                     return "max_output_tokens"
             reply, round_start = await self._answer()
             executions, needs_client = self._start_calls(reply)
             if needs_client or not executions:
-                await self._execute(executions)
+                await self._execute(executions, round_start)
                 return reply.incomplete_reason
 
     def _start_calls(self, reply: ChunkAssembler) -> tuple[list[ToolExecution], bool]:
@@ -108,10 +107,15 @@ class ToolLoop:
         needs_client = None in started or len(hosted) < len(reply.calls.accepted)
         return [execution for execution in started if execution], needs_client
 
-    async def _execute(self, executions: Sequence[ToolExecution]) -> None:
+    async def _execute(self, executions: Sequence[ToolExecution], round_start: int) -> None:
         """Runs the calls at once. Their items are on record first, so that no restart makes a call again."""
         if not executions:
             return
+        # An item that the registry does not know would be left out of the prompt, and the model would call again.
+        if self._resources.registry.count_calls(self._output.items[round_start:]) != len(executions):
+            raise TypeError(
+                "a hosted tool must open one item with the role CALL for each call, of a type in `item_types`"
+            )
         self.ran_tools = True
         await self._put_on_record()
         tasks = [asyncio.create_task(execution.run()) for execution in executions]

@@ -51,10 +51,14 @@ class Logprob(Alternative, gc=False):
 
 
 class Logprobs(Struct, gc=False):
+    """The log probabilities of a chunk's tokens."""
+
     content: list[Logprob] | None = None
 
 
 class Choice(Struct, gc=False):
+    """One answer within a chunk. The gateway asks for only one."""
+
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None

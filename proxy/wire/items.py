@@ -41,6 +41,8 @@ class ImagePart:
 
 @dataclass(slots=True)
 class Audio:
+    """Audio data in base64, with its format."""
+
     data: str
     format: str
 
@@ -191,6 +193,8 @@ class AdditionalTools:
 
 @dataclass(slots=True)
 class ToolEntry:
+    """A tool that an update adds: a new definition, or a reference to one that was declared."""
+
     definition: ClientTool | None = None
     reference: ToolReference | None = None
 

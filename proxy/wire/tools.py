@@ -26,6 +26,8 @@ class FunctionTool:
 
 @dataclass(slots=True)
 class Grammar:
+    """The grammar that a custom tool's input must match."""
+
     syntax: str | None = None
     definition: str | None = None
 
@@ -57,6 +59,8 @@ class Namespace:
 
 @dataclass(slots=True)
 class Environment:
+    """Where a shell tool runs. Only the client's own machine is supported."""
+
     type: Literal["local"]
     skills: list[Json] | None = None
 
