@@ -9,14 +9,15 @@ from redis import Redis
 
 from proxy.store.backend import Put, Renew, now_ms
 from proxy.store.records import FORMAT_VERSION
-from tests.long_work.steps import finished, stream_of
-from tests.store import raw
 from tests.store.write_sample import LONG_INPUT, SECRET
+from tests.support import raw_store
 from tests.support.client import after, function_output, text_of, user
+from tests.support.polling import finished
+from tests.support.streams import stream_of
 
 
 def into_sqlite(url, sample, expires):
-    with raw.database(url) as db:
+    with raw_store.database(url) as db:
         db.executescript(";".join([*sample["schema"], f"PRAGMA user_version = {sample['schema_version']}"]))
         for table in ("rows", "logs"):
             for record in (record | {"expires": expires} for record in sample[table]):
@@ -88,7 +89,7 @@ async def test_the_compaction_items_that_clients_hold_still_open(held, replica, 
 async def test_a_record_from_a_later_release_is_an_error_that_says_so(replica, backend, store_url):
     gateway = await replica()
     response = await gateway.create(input="a")
-    ((tree, key),) = raw.contents(store_url)
+    ((tree, key),) = raw_store.contents(store_url)
     later = bytes([FORMAT_VERSION + 1, 0]) + b"{}"
     await backend.apply(tree, [Put(key, "done", "", "", later), Renew(key, now_ms() + 60_000)])
     assert (await gateway.refused(500, input="b", **after(response)))["code"] == "unknown_record_format"

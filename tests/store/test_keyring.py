@@ -4,7 +4,7 @@ import asyncio
 import base64
 
 from proxy.store.keyring import Keyring
-from tests.store import raw
+from tests.support import raw_store
 from tests.support.client import user
 from tests.support.engine import Answer, thought
 
@@ -60,7 +60,7 @@ async def test_an_operators_secrets_rotate_and_never_enter_the_store(backend):
 async def test_a_secret_that_the_store_lost_is_written_back(replica, backend, engine, store_url):
     veteran = await replica()
     items = await compacted(veteran, engine)
-    raw.lose(store_url, tree="secrets")
+    raw_store.lose(store_url, tree="secrets")
     await keyring(backend).sync()  # A newcomer gets there first, with a secret of its own.
     await veteran.ok("GET", "/ready")
     await veteran.store.keyring.sync()

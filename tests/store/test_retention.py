@@ -6,7 +6,7 @@ import pytest
 
 from proxy.store import records
 from proxy.store.backend import now_ms
-from tests.store import raw
+from tests.support import raw_store
 from tests.support.client import after, user
 from tests.support.processes import until
 
@@ -76,5 +76,5 @@ async def test_in_the_end_nothing_is_left(replica, store_url, engine):
     await gateway.ok("DELETE", f"/v1/responses/{second['id']}")
     await gateway.ok("DELETE", f"/v1/conversations/{conversation['id']}")
     await gateway.delete(f"/v1/responses/resp_{'0' * 48}")
-    await until(lambda: not raw.contents(store_url))
+    await until(lambda: not raw_store.contents(store_url))
     assert await gateway.store.backend.take_lapsed(0, 10) == []

@@ -12,7 +12,7 @@ import pytest
 
 from proxy.store.backend import Put, Renew, StoreError, now_ms
 from proxy.store.sqlite_backend import open_database
-from tests.store import raw
+from tests.support import raw_store
 from tests.support.client import after, user
 from tests.support.processes import until
 
@@ -39,7 +39,7 @@ def test_the_file_and_its_side_files_are_the_owners_alone(tmp_path, exists):
 
 
 def test_a_file_from_a_newer_release_is_refused(tmp_path, store_url):
-    with raw.database(store_url) as db:
+    with raw_store.database(store_url) as db:
         db.execute("PRAGMA user_version = 99")
     with pytest.raises(sqlite3.DatabaseError, match="newer release"):
         open_database(tmp_path / "store.db")
@@ -48,7 +48,7 @@ def test_a_file_from_a_newer_release_is_refused(tmp_path, store_url):
 async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(replica, engine, store_url):
     gateway = await replica()
     first = await gateway.create(input="a")
-    with raw.database(store_url) as db:
+    with raw_store.database(store_url) as db:
         db.execute("BEGIN IMMEDIATE")
         waiting = asyncio.create_task(gateway.create(input="b"))
         await until(lambda: len(engine.requests) == 2)
@@ -102,9 +102,9 @@ async def test_what_is_deleted_is_gone_from_the_file_even_under_traffic(launch, 
             await other.stream_to_end(input=random.randbytes(500).hex(), background=True)
 
     async def erases(path, text):
-        assert text in raw.file_bytes(store_url)
+        assert text in raw_store.file_bytes(store_url)
         await gateway.ok("DELETE", path)
-        assert text not in raw.file_bytes(store_url)
+        assert text not in raw_store.file_bytes(store_url)
 
     busy = [asyncio.create_task(traffic()) for _ in range(3)]
     try:

@@ -12,11 +12,12 @@ import threading
 from pathlib import Path
 
 from proxy.store.records import FORMAT_VERSION
-from tests.long_work.steps import Conversation, logged
-from tests.store import raw
+from tests.support import raw_store
 from tests.support.client import KEY, WEATHER, Client, after, assistant, function_output, user
+from tests.support.conversations import Conversation
 from tests.support.engine import Answer, ScriptedEngine, call, thought
 from tests.support.processes import GatewayServer
+from tests.support.streams import logged
 
 SECRET = "the operator's secret in the sample"
 LONG_INPUT = "Long enough for several frames. " * 5000
@@ -64,7 +65,7 @@ def dump(url):
     def records(query):
         return [{**record, "data": base64.b64encode(record["data"]).decode()} for record in db.execute(query)]
 
-    with raw.database(url) as db:
+    with raw_store.database(url) as db:
         db.row_factory = sqlite3.Row
         return {
             "schema": [sql for (sql,) in db.execute("SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'")],

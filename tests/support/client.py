@@ -8,6 +8,9 @@ import openai
 from tests.support.shapes import final_response
 
 KEY = "test-key"
+OTHER_KEY = "other-key"
+KEYS = ("--api-key", f"team:{KEY}", "--api-key", f"others:{OTHER_KEY}")
+"""Flags that name two tenants: `team` holds KEY, and `others` holds OTHER_KEY."""
 WEATHER = {
     "type": "function",
     "name": "weather",
@@ -101,3 +104,9 @@ class Client(httpx.AsyncClient):
     async def stream_to_end(self, **body):
         """The final Response of a stream, which is checked to be well formed."""
         return final_response(await self.all_events(**body))
+
+
+def client_of(server, key=KEY):
+    client = Client(server.url, key)
+    client.server = server
+    return client

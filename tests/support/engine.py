@@ -14,6 +14,8 @@ RESET = Enum("Step", "RESET").RESET
 """A step that drops the connection."""
 PADDING = b": %b\n\n" % (b"." * 2**21)
 """A step that is more than the gateway buffers, so it handles the steps before this one before it sees those after."""
+VLLM = {"owned_by": "vllm"}
+"""The part of a model card by which the gateway knows vLLM."""
 
 
 @dataclass
@@ -176,3 +178,10 @@ async def _whole(request, _, answer):
         message["tool_calls"] = list(calls.values())
     choice = {"index": 0, "message": message, "finish_reason": answer.finish}
     return _json({"id": "chatcmpl-1", "object": "chat.completion", "choices": [choice], "usage": answer.usage})
+
+
+def held(engine, *before, then=("done",)):
+    """Scripts an answer that stops halfway. Returns the event that lets it go on."""
+    gate = threading.Event()
+    engine.will(Answer([*before, gate, *then]))
+    return gate

@@ -1,0 +1,1 @@
+"""Translation between the two APIs, without I/O."""

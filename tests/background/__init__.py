@@ -1,0 +1,1 @@
+"""Background responses: their queue, their logs and their recovery from lost replicas."""

@@ -1,1 +1,0 @@
-"""Several engines, replicas and stores; tenants, limits, shutdown and middleware mode."""

@@ -1,0 +1,1 @@
+"""Routes, authentication, tenants, bodies, WebSocket, middleware mode and reloaded settings."""

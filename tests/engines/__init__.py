@@ -1,0 +1,1 @@
+"""Several engines: routing, affinity, failover and connections."""

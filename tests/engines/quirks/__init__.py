@@ -1,0 +1,1 @@
+"""What particular engines and models need."""

@@ -1,0 +1,119 @@
+"""Keeping a conversation where its prefix is cached, and keeping tenants' caches apart."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from tests.support.api_calls import chat
+from tests.support.client import after, assistant, user
+from tests.support.engine import VLLM, Answer, Refusal
+from tests.support.processes import until
+
+
+async def by_cache_key(replicas, topic):
+    for turn, replica in enumerate(replicas):
+        await replica.create(input=f"{topic} {turn}", prompt_cache_key=topic, store=False)
+
+
+async def by_chain(replicas, topic):
+    link = {}
+    for turn, replica in enumerate(replicas):
+        link = after(await replica.create(input=f"{topic} {turn}", instructions=f"It is {turn} o'clock.", **link))
+
+
+async def by_conversation(replicas, topic):
+    conversation = await replicas[0].ok("POST", "/v1/conversations", json={})
+    for turn, replica in enumerate(replicas):
+        await replica.create(input=f"{topic} {turn}", conversation=conversation["id"])
+
+
+async def by_replay(replicas, topic):
+    history = [{"role": "developer", "content": "The same for all."}]
+    for turn, replica in enumerate(replicas):
+        history.append(user(f"{topic} {turn}"))
+        history += (await replica.create(input=history, store=False))["output"]
+
+
+async def by_chat(replicas, topic):
+    messages = [{"role": "system", "content": "The same for all."}]
+    for turn, replica in enumerate(replicas):
+        messages.append(user(f"{topic} {turn}"))
+        await chat(replica, messages=messages)
+        messages.append(assistant("ok"))
+
+
+def topics_of(engine):
+    return {request["messages"][-1]["content"].split()[0] for request in engine.requests}
+
+
+@pytest.mark.parametrize("converse", [by_cache_key, by_chain, by_conversation, by_replay, by_chat])
+async def test_every_replica_keeps_a_conversation_on_one_engine(front, engines, converse):
+    one, two = await front(*engines), await front(*reversed(engines))
+    for topic in range(16):
+        await converse([one, two, one], str(topic))
+    homes = [topics_of(engine) for engine in engines]
+    assert sum(map(len, homes)) == 16 and max(map(len, homes)) < 16
+
+
+async def test_adding_or_losing_an_engine_moves_only_its_share(front, engines):
+    async def homes(gateway):
+        for engine in engines:
+            engine.reset()
+        for key in range(90):
+            await by_cache_key([gateway], str(key))
+        return [topics_of(engine) for engine in engines]
+
+    of_two = await homes(await front(*engines[:2]))
+    of_three = await homes(gateway := await front(*engines))
+    assert of_three[0] <= of_two[0] and of_three[1] <= of_two[1] and min(map(len, of_three)) >= 8
+    engines[2].close()
+    assert await homes(gateway) == of_two
+
+
+async def test_a_hot_key_spills_over_and_comes_home(front, engines, gate):
+    gateway = await front(*engines)
+    await gateway.create(input="a", prompt_cache_key="hot")
+    (home,) = (engine for engine in engines if engine.requests)
+    for engine in engines:
+        engine.reset()
+        engine.default = Answer([gate, "ok"])
+    crowd = asyncio.gather(*(gateway.create(input="a", prompt_cache_key="hot") for _ in range(48)))
+    await until(lambda: sum(len(engine.requests) for engine in engines) == 48)
+    assert len(home.requests) == max(len(engine.requests) for engine in engines) == 48 / 3 * 1.25
+    gate.set()
+    await crowd
+    await gateway.create(input="calm", prompt_cache_key="hot")
+    assert home.said == [("user", "calm")]
+
+
+async def test_each_tenant_has_a_salt_that_its_own_can_only_narrow(front, new_engine):
+    engine = new_engine(card=VLLM)
+    gateway = await front(engine, api_key=["red:r1", "red:r2", "blue:b"])
+
+    async def salt(key, **own):
+        await gateway.with_key(key).create(input="a", **own)
+        await chat(gateway.with_key(key), **own)
+        (same,) = {request["cache_salt"] for request in engine.requests[-2:]}
+        return same
+
+    red = await salt("r1")
+    assert await salt("r2") == red
+    others = [await salt("b"), await salt("b", cache_salt=red), await salt("r1", cache_salt="x")]
+    assert max(Counter([red, *others, await salt("b", cache_salt="x")]).values()) == 1
+
+
+async def test_an_error_that_quotes_the_request_does_not_shake_off_the_salt(front, new_engine):
+    engine = new_engine(card=VLLM)
+    engine.will(Refusal(400, "1 validation error: {'input': {'model': 'm', 'cache_salt': '...'}}"))
+    await (await front(engine)).ask(input="a")
+    assert all("cache_salt" in request for request in engine.requests)
+
+
+async def test_an_engine_that_refuses_salts_is_served_without(front, engine):
+    engine.default = lambda asked: (
+        Refusal(400, "Unknown field: cache_salt") if "cache_salt" in asked else Answer(["ok"])
+    )
+    gateway = (await front(engine, api_key=["red:r"])).with_key("r")
+    await gateway.create(input="a")
+    assert (await chat(gateway)).status_code == 200

@@ -1,0 +1,1 @@
+"""Chains, conversations, replays, references, listings, files and their caches."""

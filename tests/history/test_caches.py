@@ -1,0 +1,60 @@
+"""What a worker keeps in memory, and for how long."""
+
+import gc
+import threading
+
+from proxy.history import history
+from proxy.translation.entries import Said
+from tests.support.api_calls import chain, noise
+from tests.support.client import after, text_of, user
+from tests.support.engine import Answer
+from tests.support.processes import until
+from tests.support.store_spies import record_trips
+
+
+async def texts_listed(gateway, response, limit=2):
+    texts, query = [], {"order": "asc", "limit": limit}
+    while True:
+        page = await gateway.ok("GET", f"/v1/responses/{response['id']}/input_items", params=query)
+        texts += [item["content"][0]["text"] for item in page["data"]]
+        if not page["has_more"]:
+            return texts
+        query["after"] = page["last_id"]
+
+
+def rows_walked(trips):
+    return sum(rows for name, rows in trips if name == "walk")
+
+
+async def test_a_listing_that_is_larger_than_the_cache_is_read_once_for_all_its_pages(replica):
+    gateway, asked = await replica(cache_size=8000), [noise(step, 2000) for step in range(6)]
+    turns = await chain(gateway, *asked)
+    trips = record_trips(gateway)
+    assert ((await texts_listed(gateway, turns[-1]))[::2], rows_walked(trips)) == (asked, 6)
+
+
+async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_has_an_output(replica, engine):
+    gateway, gate = await replica(), threading.Event()
+    turns = await chain(gateway, "a", "b")
+    engine.will(Answer([gate, "late"]))
+    running = await gateway.create(input="c", background=True, **after(turns[-1]))
+    trips = record_trips(gateway)
+    assert (await texts_listed(gateway, running), rows_walked(trips)) == (["a", "ok", "b", "ok", "c"], 3)
+    gate.set()
+
+    async def has_finished():
+        return (response := await gateway.retrieve(running))["status"] == "completed" and text_of(response)
+
+    await until(has_finished)
+    assert (await texts_listed(gateway, await gateway.create(input="d", **after(running))))[-3:] == ["c", "late", "d"]
+
+
+async def test_an_idle_worker_forgets_prompts(replica, monkeypatch):
+    def holds(text):
+        return any(type(thing) is Said and thing.pieces == [text] for thing in gc.get_objects())
+
+    monkeypatch.setattr(history, "_CACHE_SECONDS", 0.5)
+    gateway, replayed, chained = await replica(), noise("replayed", 9000), noise("chained", 100)
+    await gateway.create(input=[user(replayed)], store=False)
+    await chain(gateway, chained, "b")
+    await until(lambda: gc.collect() >= 0 and not (holds(replayed) or holds(chained)))

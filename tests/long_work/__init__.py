@@ -1,1 +1,0 @@
-"""Background responses, conversations and MCP, through real gateway processes on both stores."""

@@ -1,0 +1,1 @@
+"""The gateway under uvicorn: its HTTP protocol, signals, draining and slow clients."""

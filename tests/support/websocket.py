@@ -1,0 +1,22 @@
+"""Turns over a WebSocket."""
+
+import json
+
+from websockets.asyncio.client import connect
+
+from tests.support.shapes import TERMINAL
+
+
+def socket_to(client, **options):
+    headers = {name: value for name, value in client.headers.items() if name == "authorization"}
+    return connect(f"ws{client.url[4:]}/v1/responses", additional_headers=headers, proxy=None, **options)
+
+
+async def send_turn(socket, **body):
+    await socket.send(json.dumps({"type": "response.create", "model": "m", **body}))
+
+
+async def last_frame(socket):
+    while (frame := json.loads(await socket.recv()))["type"] not in (*TERMINAL, "error"):
+        pass
+    return frame

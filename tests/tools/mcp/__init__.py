@@ -1,0 +1,1 @@
+"""MCP tools, against a real MCP server."""

@@ -1,0 +1,1 @@
+"""One turn: admission, tools, formats, compaction, truncation and token counts."""
