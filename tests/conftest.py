@@ -15,28 +15,110 @@ pytest.register_assert_rewrite("tests.support")
 
 from proxy import Settings, create_app
 from tests.support.certificates import Certificate
-from tests.support.client import KEY, KEYS, Client, client_of
+from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, Client, client_of
 from tests.support.engine import ScriptedEngine
-from tests.support.mcp_server import ToolServer
+from tests.support.mcp_server import RecordingMcpServer
 from tests.support.processes import GatewayServer, RedisServer, until
+
+# Engines and other servers that a gateway calls
 
 
 @pytest.fixture(scope="session")
 def shared_engine():
+    """The scripted engine behind the shared gateways. Tests ask for `engine`, which resets it."""
     with ScriptedEngine() as engine:
         yield engine
 
 
 @pytest.fixture
 def engine(shared_engine):
+    """The shared scripted engine, with no script and no record of earlier requests."""
     shared_engine.reset()
     return shared_engine
 
 
+@pytest.fixture
+def start_engine():
+    """Starts a scripted engine of this test's own, which serves the models that are named, or `m`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *models, **options: stack.enter_context(ScriptedEngine(models or ("m",), **options))
+
+
+@pytest.fixture
+def three_engines(start_engine):
+    """Three scripted engines of this test's own, which all serve `m`."""
+    return [start_engine() for _ in range(3)]
+
+
+@pytest.fixture
+def resume_event():
+    """An event to put among an Answer's steps. The engine pauses there until the test sets it."""
+    return threading.Event()
+
+
+@pytest.fixture(scope="session")
+def shared_mcp_server():
+    """The MCP server that the shared replicas may call. Tests ask for `mcp_server`, which resets it."""
+    with contextlib.closing(RecordingMcpServer()) as server:
+        yield server
+
+
+@pytest.fixture
+def mcp_server(shared_mcp_server):
+    """The shared MCP server, with no record of earlier calls."""
+    shared_mcp_server.reset()
+    return shared_mcp_server
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A TLS certificate for the loopback host, and the authority that signed it."""
+    return Certificate(tmp_path_factory.mktemp("tls"))
+
+
+# Stores
+
+
 @pytest.fixture(scope="session")
 def shared_redis(tmp_path_factory):
+    """The Redis server behind the shared gateways."""
     with RedisServer(tmp_path_factory.mktemp("redis"), "--appendonly", "no") as server:
         yield server
+
+
+@pytest.fixture
+def durable_redis(tmp_path):
+    """A Redis server of this test's own, whose data survives a kill and a restart."""
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def volatile_redis(tmp_path):
+    """A Redis server of this test's own, which never waits for the disk and loses its data when it stops."""
+    with RedisServer(tmp_path, "--appendonly", "no") as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    """The URL of this test's own SQLite store."""
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture(params=["redis", "sqlite"])
+def store_kind(request):
+    """The name of each kind of store in turn."""
+    return request.param
+
+
+@pytest.fixture
+def store_url(request, store_kind, sqlite_url):
+    """The URL of this test's own store, of each kind in turn."""
+    return request.getfixturevalue("volatile_redis").url if store_kind == "redis" else sqlite_url
+
+
+# Gateways in processes of their own
 
 
 @pytest.fixture(scope="session")
@@ -56,11 +138,6 @@ def shared_gateways(shared_engine, shared_redis, tmp_path_factory):
         yield on
 
 
-@pytest.fixture(params=["redis", "sqlite"])
-def store_kind(request):
-    return request.param
-
-
 @pytest.fixture
 async def gateway(engine, shared_gateways):
     """A client of the shared gateway on Redis."""
@@ -70,73 +147,69 @@ async def gateway(engine, shared_gateways):
 
 @pytest.fixture
 async def gateway_on_each_store(engine, shared_gateways, store_kind):
+    """A client of the shared gateway on Redis, and then of the one on SQLite."""
     async with Client(shared_gateways(store_kind).url) as client:
         yield client
 
 
-@pytest.fixture
-def redis(tmp_path):
-    """This test's own Redis."""
-    with RedisServer(tmp_path) as server:
-        yield server
+@pytest.fixture(params=["create", "stream_to_end"])
+def create_response(gateway, request):
+    """Creates a response on the shared gateway and returns it. The test runs with JSON, and then with a stream."""
+    return getattr(gateway, request.param)
+
+
+@pytest.fixture(scope="session", params=["redis", "sqlite"])
+def shared_replicas(request, shared_engine, shared_mcp_server, tmp_path_factory):
+    """A store's URL and the two gateways that use it, for each kind of store in turn."""
+    folder = tmp_path_factory.mktemp("replicas")
+    with contextlib.ExitStack() as stack:
+        store = f"sqlite:///{folder}/store.db"
+        if request.param == "redis":
+            store = stack.enter_context(RedisServer(folder, "--appendonly", "no")).url
+        flags = ("--upstream", shared_engine.url, "--store", store, "--mcp-allow", shared_mcp_server.allowed)
+        flags += (*TENANT_FLAGS, "--log-level", "debug")
+        tight = ("--mcp-timeout", 4, "--mcp-max-output", 1000, "--max-tool-calls", 3, "--heartbeat", 1)
+        yield store, *(stack.enter_context(GatewayServer(folder, *flags, *more)) for more in ((), tight))
 
 
 @pytest.fixture
-def store_url(request, store_kind, tmp_path):
-    """This test's own store, of each kind in turn."""
-    return request.getfixturevalue("volatile_redis").url if store_kind == "redis" else f"sqlite:///{tmp_path}/store.db"
+async def replica_a(shared_replicas, engine):
+    """A client of the first of two replicas on one store. It has the default limits."""
+    async with client_of(shared_replicas[1]) as client:
+        yield client
 
 
 @pytest.fixture
-def launch(engine, tmp_path):
-    """Starts a gateway of this test's own. Returns its client, whose `server` is the process."""
+async def replica_b(shared_replicas, engine):
+    """A client of the second replica. It has a quick heartbeat and tight limits on tools."""
+    async with client_of(shared_replicas[2]) as client:
+        yield client
+
+
+@pytest.fixture
+def replica_store_url(shared_replicas):
+    """The URL of the store that `replica_a` and `replica_b` share."""
+    return shared_replicas[0]
+
+
+@pytest.fixture
+def start_gateway(engine, sqlite_url, tmp_path):
+    """Starts a gateway process of this test's own. Returns its client, whose `server` is the process."""
     with contextlib.ExitStack() as stack:
 
-        def start(*flags, engines=(engine,), store=f"sqlite:///{tmp_path}/store.db", **options):
+        def start(*flags, engines=(engine,), store=sqlite_url, **options):
             upstreams = [word for each in engines for word in ("--upstream", getattr(each, "url", each))]
             server = stack.enter_context(GatewayServer(tmp_path, "--store", store, *upstreams, *flags, **options))
-            client = Client(server.url)
-            client.server = server
-            return client
+            return client_of(server)
 
         yield start
 
 
-@pytest.fixture(params=["create", "stream_to_end"])
-def turn(gateway, request):
-    """One turn, as JSON and then as a stream."""
-    return getattr(gateway, request.param)
+# Gateways in the test's process, which start sooner and can be looked into
 
 
 @pytest.fixture
-def new_engine():
-    with contextlib.ExitStack() as stack:
-        yield lambda *models, **options: stack.enter_context(ScriptedEngine(models or ("m",), **options))
-
-
-@pytest.fixture
-def engines(new_engine):
-    return [new_engine() for _ in range(3)]
-
-
-@pytest.fixture
-def gate():
-    """A step of an Answer that holds the engine until it is set."""
-    return threading.Event()
-
-
-@pytest.fixture(scope="session")
-def certificate(tmp_path_factory):
-    return Certificate(tmp_path_factory.mktemp("tls"))
-
-
-@pytest.fixture
-def sqlite_url(tmp_path):
-    return f"sqlite:///{tmp_path}/store.db"
-
-
-@pytest.fixture
-async def serve():
+async def serve_app():
     """Serves an ASGI app on a socket, in the test's own loop. Returns its client, whose `stop()` shuts it down."""
     async with contextlib.AsyncExitStack() as stack:
 
@@ -160,13 +233,13 @@ async def serve():
 
 
 @pytest.fixture
-def front(serve, sqlite_url):
-    """A gateway in front of `engines`, in this process: quicker to start than `launch`. It has probed them all."""
+def serve_gateway(serve_app, sqlite_url):
+    """Serves a gateway on a socket, in front of the given engines. Returns its client once all have been probed."""
 
     async def start(*engines, **settings):
         upstream = [getattr(engine, "url", engine) for engine in engines]
         app = create_app(Settings(**{"store": sqlite_url, "drain_timeout": 0, "upstream": upstream} | settings))
-        client = await serve(app)
+        client = await serve_app(app)
         client.fleet = app.gateway.services.fleet
         await until(client.fleet.is_settled)
         return client
@@ -174,72 +247,13 @@ def front(serve, sqlite_url):
     return start
 
 
-@pytest.fixture(scope="session")
-def shared_tool_server():
-    with contextlib.closing(ToolServer()) as server:
-        yield server
-
-
 @pytest.fixture
-def desk(shared_tool_server):
-    shared_tool_server.reset()
-    return shared_tool_server
-
-
-@pytest.fixture(scope="session", params=["redis", "sqlite"])
-def replicas(request, shared_engine, shared_tool_server, tmp_path_factory):
-    """Two gateways on one store. The second has a quick heartbeat and tight limits on tools."""
-    folder = tmp_path_factory.mktemp("replicas")
-    with contextlib.ExitStack() as stack:
-        store = f"sqlite:///{folder}/store.db"
-        if request.param == "redis":
-            store = stack.enter_context(RedisServer(folder, "--appendonly", "no")).url
-        flags = (
-            *KEYS,
-            "--log-level",
-            "debug",
-            "--upstream",
-            shared_engine.url,
-            "--store",
-            store,
-            "--mcp-allow",
-            shared_tool_server.allowed,
-        )
-        tight = ("--mcp-timeout", 4, "--mcp-max-output", 1000, "--max-tool-calls", 3, "--heartbeat", 1)
-        yield store, *(stack.enter_context(GatewayServer(folder, *flags, *more)) for more in ((), tight))
-
-
-@pytest.fixture
-def store(replicas):
-    return replicas[0]
-
-
-@pytest.fixture
-async def one(replicas, engine):
-    async with client_of(replicas[1]) as client:
-        yield client
-
-
-@pytest.fixture
-async def two(replicas, engine):
-    async with client_of(replicas[2]) as client:
-        yield client
-
-
-@pytest.fixture
-def volatile_redis(tmp_path):
-    """These tests write a lot, and none restarts Redis to read it back."""
-    with RedisServer(tmp_path, "--appendonly", "no") as server:
-        yield server
-
-
-@pytest.fixture
-async def replica(engine, store_url):
-    """Starts a gateway in this process, on the test's store. Returns its client, whose `store` is the gateway's."""
+async def start_asgi_gateway(engine, store_url):
+    """Starts a gateway on `store_url`, with no socket. Returns its ASGI client, whose `store` is the gateway's."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**settings):
-            keys = [f"team:{KEY}", "others:other-key"]
+            keys = [f"team:{KEY}", f"others:{OTHER_KEY}"]
             app = create_app(Settings(**{"upstream": [engine.url], "store": store_url, "api_key": keys} | settings))
             await stack.enter_async_context(app.lifespan())
             client = await stack.enter_async_context(Client("http://gateway", transport=httpx.ASGITransport(app)))

@@ -6,49 +6,49 @@ import contextlib
 import pytest
 
 from tests.support import raw_store
-from tests.support.api_calls import cancel
-from tests.support.client import KEYS, text_of
-from tests.support.engine import Answer, held
-from tests.support.polling import finished
+from tests.support.api_calls import cancel_response
+from tests.support.client import TENANT_FLAGS, text_of
+from tests.support.engine import Answer, script_paused_answer
+from tests.support.polling import wait_until_finished
 from tests.support.processes import until
 from tests.support.shapes import final_response
-from tests.support.streams import logged, stream_of
+from tests.support.streams import stream_path, wait_until_logged
 
 
-async def test_turns_wait_in_order_beyond_the_bound_and_a_full_queue_is_a_429(launch, engine, store_url):
-    gateway = launch("--max-background", 1, "--max-queued", 3, "--heartbeat", 0.2, store=store_url)
-    gate = held(engine)
+async def test_turns_wait_in_order_beyond_the_bound_and_a_full_queue_is_a_429(start_gateway, engine, store_url):
+    gateway = start_gateway("--max-background", 1, "--max-queued", 3, "--heartbeat", 0.2, store=store_url)
+    resume = script_paused_answer(engine)
     responses = [await gateway.create(input=text, background=True) for text in "abcd"]
     refusal = await gateway.ask(input="e", background=True)
     assert (refusal.status_code, "retry-after" in refusal.headers) == (429, True)
-    await logged(gateway, responses[0], "in_progress")
+    await wait_until_logged(gateway, responses[0], "in_progress")
     statuses = [(await gateway.retrieve(response))["status"] for response in responses]
     assert statuses == ["in_progress", "queued", "queued", "queued"]
 
-    waiting = gateway.events(stream_of(responses[1]))
+    waiting = gateway.events(stream_path(responses[1]))
     kinds = [(await anext(waiting))["type"] for _ in range(4)]
     assert kinds == ["response.created", *["response.queued"] * 3]
-    assert (await cancel(gateway, responses[1]))["status"] == "cancelled"
+    assert (await cancel_response(gateway, responses[1]))["status"] == "cancelled"
     assert [event async for event in waiting][-1]["type"] == "response.incomplete"
 
     async def finds_room():
         return (await gateway.ask(input="f", background=True)).status_code == 200
 
     await until(finds_room)
-    gate.set()
+    resume.set()
     await until(lambda: len(engine.requests) == 4)
     assert [request["messages"][0]["content"] for request in engine.requests] == list("acdf")
 
 
-async def test_a_turn_outlasts_a_short_retention_and_then_its_log_expires_first(launch, engine, store_url):
-    gateway = launch("--retention", 7, "--event-retention", 3, store=store_url)
+async def test_a_turn_outlasts_a_short_retention_and_then_its_log_expires_first(start_gateway, engine, store_url):
+    gateway = start_gateway("--retention", 7, "--event-retention", 3, store=store_url)
     engine.will(Answer(["slow ", 8, "answer"]))
     response = await gateway.create(input="a", background=True)
     await asyncio.sleep(4)
-    assert text_of(final_response(await gateway.all_events(stream_of(response)))) == "slow answer"
+    assert text_of(final_response(await gateway.all_events(stream_path(response)))) == "slow answer"
 
     async def refusal():
-        return (await gateway.get(stream_of(response))).is_error and await gateway.get(stream_of(response))
+        return (await gateway.get(stream_path(response))).is_error and await gateway.get(stream_path(response))
 
     assert (await until(refusal)).json()["error"]["code"] == "events_expired"
 
@@ -61,7 +61,7 @@ async def test_a_turn_outlasts_a_short_retention_and_then_its_log_expires_first(
 @pytest.fixture
 def durable_store_url(request, store_kind, sqlite_url):
     """This test's own store, of each kind in turn, which keeps its data through a restart."""
-    return request.getfixturevalue("redis").url if store_kind == "redis" else sqlite_url
+    return request.getfixturevalue("durable_redis").url if store_kind == "redis" else sqlite_url
 
 
 @contextlib.contextmanager
@@ -71,24 +71,24 @@ def outage(request, store_url):
             db.execute("BEGIN IMMEDIATE")
             yield
     else:
-        (redis := request.getfixturevalue("redis")).kill()
+        (redis := request.getfixturevalue("durable_redis")).kill()
         yield
         redis.start()
 
 
-async def test_turns_ride_out_a_short_outage_of_the_store(request, launch, engine, durable_store_url):
-    gateway = launch(*KEYS, store=durable_store_url)
-    responses, gates = [], []
+async def test_turns_ride_out_a_short_outage_of_the_store(request, start_gateway, engine, durable_store_url):
+    gateway = start_gateway(*TENANT_FLAGS, store=durable_store_url)
+    responses, resume_events = [], []
     for rest in (["ends meanwhile"], ["goes ", 6, "on"]):
-        gates.append(held(engine, "It ", then=rest))
+        resume_events.append(script_paused_answer(engine, "It ", then=rest))
         responses.append(await gateway.create(input="a", background=True))
-        await logged(gateway, responses[-1])
+        await wait_until_logged(gateway, responses[-1])
     with outage(request, durable_store_url):
-        for gate in gates:
-            gate.set()
+        for resume in resume_events:
+            resume.set()
         await asyncio.sleep(5)  # Longer than any one write waits.
     await until(gateway.server.is_ready)
     for response, text in zip(responses, ("It ends meanwhile", "It goes on"), strict=True):
-        done = await finished(gateway, response)
+        done = await wait_until_finished(gateway, response)
         assert (done["status"], text_of(done)) == ("completed", text)
-        assert final_response(await gateway.all_events(stream_of(response))) == done
+        assert final_response(await gateway.all_events(stream_path(response))) == done

@@ -10,31 +10,31 @@ from collections import Counter
 import pytest
 
 from tests.support import raw_store
-from tests.support.client import KEY, KEYS, after, client_of, items_of, text_of, user
+from tests.support.client import KEY, TENANT_FLAGS, after, client_of, items_of, text_of, user
 from tests.support.conversations import Conversation
 from tests.support.engine import Answer, ScriptedEngine, thought
-from tests.support.mcp_server import calls
-from tests.support.polling import finished
+from tests.support.mcp_server import mcp_calls
+from tests.support.polling import wait_until_finished
 from tests.support.processes import GatewayServer, RedisServer, until
 from tests.support.shapes import final_response
-from tests.support.streams import logged, stream_of
+from tests.support.streams import stream_path, wait_until_logged
 
 
-class Scene:
-    """A turn's input is its name. Its first attempt stops at a gate, and any later one answers at once."""
+class LostReplicas:
+    """A turn's input is its name. Its first attempt waits for `resume`, and any later one answers at once."""
 
-    def __init__(self, stack, folder, stores, desk):
+    def __init__(self, stack, folder, stores, mcp_server):
         self.engine = stack.enter_context(ScriptedEngine())
         self.engine.default = self._answer
-        self.desk, self.store, self.own_store = desk, *stores
-        self.attempts, self.first_answers, self.turns, self.gate = Counter(), {}, {}, threading.Event()
+        self.mcp_server, self.store, self.own_store = mcp_server, *stores
+        self.attempts, self.first_answers, self.turns, self.resume = Counter(), {}, {}, threading.Event()
 
         def replica(*flags, store=self.store):
-            common = ("--upstream", self.engine.url, "--store", store, "--mcp-allow", desk.allowed)
+            common = ("--upstream", self.engine.url, "--store", store, "--mcp-allow", mcp_server.allowed)
             return stack.enter_context(GatewayServer(folder, *common, *flags, ready=False))
 
-        self.survivor, self.killed, self.stalled = (replica(*KEYS) for _ in range(3))
-        self.drained = replica(*KEYS, "--max-background", 1, "--drain-delay", 0, "--drain-timeout", 0)
+        self.survivor, self.killed, self.stalled = (replica(*TENANT_FLAGS) for _ in range(3))
+        self.drained = replica(*TENANT_FLAGS, "--max-background", 1, "--drain-delay", 0, "--drain-timeout", 0)
         self.keyless = replica(store=self.own_store)
 
     def _answer(self, request):
@@ -43,14 +43,14 @@ class Scene:
         return self.first_answers.pop(name, Answer(["again"]))
 
     async def begin(self, server, name, *steps, key=KEY, answer=None, wait="in_progress", **body):
-        self.first_answers[name] = answer or Answer([*steps, self.gate, " late"])
+        self.first_answers[name] = answer or Answer([*steps, self.resume, " late"])
         async with client_of(server, key) as client:
             self.turns[name] = await client.create(input=name, background=True, **body)
-            await logged(client, self.turns[name], wait)
+            await wait_until_logged(client, self.turns[name], wait)
         await until(lambda: wait == "queued" or self.attempts[name.replace("\ud83d", "\ufffd")])
 
     async def set_up(self):
-        self.first_answers["torn \ufffd"] = Answer([self.gate])
+        self.first_answers["torn \ufffd"] = Answer([self.resume])
         async with client_of(self.killed) as client:
             earlier = await client.create(input="earlier")
             self.conversation = (
@@ -60,15 +60,18 @@ class Scene:
         await self.begin(self.killed, "torn \ud83d")
         await self.begin(self.killed, "conversing", conversation=self.conversation["id"])
         await self.begin(self.killed, "speaking", thought("Hm."), "half", wait="output_text.delta")
-        await self.begin(self.killed, "trusted", tools=[self.desk.tool(authorization="mcp-token")])
+        await self.begin(self.killed, "trusted", tools=[self.mcp_server.tool(authorization="mcp-token")])
         await self.begin(
-            self.killed, "paying", answer=calls(("pay", {"to": "Ada", "seconds": 50})), tools=[self.desk.tool()]
+            self.killed,
+            "paying",
+            answer=mcp_calls(("pay", {"to": "Ada", "seconds": 50})),
+            tools=[self.mcp_server.tool()],
         )
-        await until(lambda: self.desk.ran)
+        await until(lambda: self.mcp_server.ran)
         await self.begin(self.stalled, "stalled silent")
         await self.begin(self.stalled, "stalled speaking", "half", wait="output_text.delta")
-        about_to_pay = Answer([self.gate, *calls(("pay", {"to": "Bob"})).steps], "tool_calls")
-        await self.begin(self.stalled, "stalled paying", answer=about_to_pay, tools=[self.desk.tool()])
+        about_to_pay = Answer([self.resume, *mcp_calls(("pay", {"to": "Bob"})).steps], "tool_calls")
+        await self.begin(self.stalled, "stalled paying", answer=about_to_pay, tools=[self.mcp_server.tool()])
         await self.begin(self.drained, "drained speaking", "half", wait="output_text.delta")
         await self.begin(self.drained, "drained queued", wait="queued")
         del self.first_answers["drained queued"]
@@ -83,9 +86,9 @@ class Scene:
         async def read(name, response):
             async with self.reader(name) as client:
                 with contextlib.suppress(TimeoutError):
-                    return await asyncio.wait_for(client.all_events(stream_of(response)), 40), await finished(
-                        client, response
-                    )
+                    return await asyncio.wait_for(
+                        client.all_events(stream_path(response)), 40
+                    ), await wait_until_finished(client, response)
 
         return dict(zip(self.turns, await asyncio.gather(*(read(*turn) for turn in self.turns.items())), strict=True))
 
@@ -105,12 +108,12 @@ class Scene:
         self.keyless.kill()
         self.keyless.start()
         self.before_waking = await self.read_all()
-        self.gate.set()
+        self.resume.set()
         self.stalled.process.send_signal(signal.SIGCONT)
         # It reports each turn once it has tried its last write.
         names = [name for name in self.turns if name.startswith("stalled")]
         await until(lambda: all(self.turns[name]["id"] in self.stalled.log for name in names))
-        self.after_waking, self.ran = await self.read_all(), self.desk.ran
+        self.after_waking, self.ran = await self.read_all(), self.mcp_server.ran
 
     def outcome(self, name):
         assert self.after_waking[name], "it never finished"
@@ -121,50 +124,59 @@ class Scene:
 
 
 @pytest.fixture(scope="module", params=["redis", "sqlite"])
-def scene(request, shared_tool_server, tmp_path_factory):
+def lost_replicas(request, shared_mcp_server, tmp_path_factory):
+    """The outcome of one run in which replicas were killed, stalled and drained, on each kind of store in turn."""
     folder = tmp_path_factory.mktemp("lost")
-    shared_tool_server.reset()
+    shared_mcp_server.reset()
     with contextlib.ExitStack() as stack:
         base = stack.enter_context(RedisServer(folder)).url if request.param == "redis" else f"sqlite:///{folder}"
-        scene = Scene(stack, folder, (f"{base}/0", f"{base}/1"), shared_tool_server)
+        scene = LostReplicas(stack, folder, (f"{base}/0", f"{base}/1"), shared_mcp_server)
         asyncio.run(scene.play())
         yield scene
 
 
 @pytest.mark.parametrize("name", ["silent", "torn \ud83d", "anonymous", "stalled silent", "drained queued"], ids=ascii)
-def test_a_turn_that_produced_nothing_and_needs_no_credentials_starts_again(scene, name):
-    response = scene.outcome(name)
+def test_a_turn_that_produced_nothing_and_needs_no_credentials_starts_again(lost_replicas, name):
+    response = lost_replicas.outcome(name)
     assert (response["status"], text_of(response)) == ("completed", "again")
 
 
-def test_a_restarted_turn_asks_the_engine_the_same(scene):
-    first, second = (asked for asked in scene.engine.requests if asked["messages"][-1]["content"] == "silent")
+def test_a_restarted_turn_asks_the_engine_the_same(lost_replicas):
+    first, second = (asked for asked in lost_replicas.engine.requests if asked["messages"][-1]["content"] == "silent")
     assert (first, len(first["messages"])) == (second, 4)
 
 
-async def test_a_restarted_turn_joins_its_conversation_once(scene):
-    async with client_of(scene.survivor) as client:
-        assert await Conversation(client, scene.conversation).texts() == ["opening", "hi", "conversing", "again"]
+async def test_a_restarted_turn_joins_its_conversation_once(lost_replicas):
+    async with client_of(lost_replicas.survivor) as client:
+        assert await Conversation(client, lost_replicas.conversation).texts() == [
+            "opening",
+            "hi",
+            "conversing",
+            "again",
+        ]
 
 
 @pytest.mark.parametrize("name", ["speaking", "stalled speaking", "drained speaking"])
-def test_a_turn_that_has_spoken_fails_and_keeps_what_it_said(scene, name):
-    response = scene.outcome(name)
-    assert (response["status"], text_of(response), scene.attempts[name]) == ("failed", "half", 1)
+def test_a_turn_that_has_spoken_fails_and_keeps_what_it_said(lost_replicas, name):
+    response = lost_replicas.outcome(name)
+    assert (response["status"], text_of(response), lost_replicas.attempts[name]) == ("failed", "half", 1)
 
 
 @pytest.mark.parametrize("name", ["forwarded", "trusted"])
-def test_a_turn_that_needs_credentials_fails_since_they_were_never_stored(scene, name):
-    assert (scene.outcome(name)["status"], scene.attempts[name]) == ("failed", 1)
-    assert not raw_store.copies(scene.store, "mcp-token") + raw_store.copies(scene.own_store, KEY)
+def test_a_turn_that_needs_credentials_fails_since_they_were_never_stored(lost_replicas, name):
+    assert (lost_replicas.outcome(name)["status"], lost_replicas.attempts[name]) == ("failed", 1)
+    assert not raw_store.copies(lost_replicas.store, "mcp-token") + raw_store.copies(lost_replicas.own_store, KEY)
 
 
-def test_a_tool_is_never_run_twice_nor_by_a_replica_that_lost_its_turn(scene):
-    assert scene.ran == ["pay Ada"]
-    assert [call["status"] for call in items_of(scene.outcome("paying"), "mcp_call")] == ["incomplete"]
-    assert (scene.outcome("paying")["status"], items_of(scene.outcome("stalled paying"), "mcp_call")) == ("failed", [])
+def test_a_tool_is_never_run_twice_nor_by_a_replica_that_lost_its_turn(lost_replicas):
+    assert lost_replicas.ran == ["pay Ada"]
+    assert [call["status"] for call in items_of(lost_replicas.outcome("paying"), "mcp_call")] == ["incomplete"]
+    assert (
+        lost_replicas.outcome("paying")["status"],
+        items_of(lost_replicas.outcome("stalled paying"), "mcp_call"),
+    ) == ("failed", [])
 
 
-def test_a_replica_that_wakes_changes_nothing(scene):
-    assert scene.after_waking == scene.before_waking
-    assert not raw_store.copies(scene.store, " late")
+def test_a_replica_that_wakes_changes_nothing(lost_replicas):
+    assert lost_replicas.after_waking == lost_replicas.before_waking
+    assert not raw_store.copies(lost_replicas.store, " late")

@@ -41,18 +41,20 @@ def behave(engine, **changes):
 
 
 @pytest.fixture
-def vllm():
+def fake_vllm():
+    """A scripted engine that passes for a sound vLLM."""
     with ScriptedEngine(card={"owned_by": "vllm", "max_model_len": 131072}) as engine:
         behave(engine)
         yield engine
 
 
 @pytest.fixture
-def run(vllm, tmp_path, capsys, monkeypatch):
+def run_check(fake_vllm, tmp_path, capsys, monkeypatch):
+    """Runs `check` in this process, with the given settings. Returns its exit code and what it printed."""
     monkeypatch.setattr(log, "disabled", False)
 
     def run(**settings):
-        code = check(load_settings({"upstream": [vllm.url], "store": f"sqlite:///{tmp_path}/store.db"} | settings))
+        code = check(load_settings({"upstream": [fake_vllm.url], "store": f"sqlite:///{tmp_path}/store.db"} | settings))
         checked = Checked(code, capsys.readouterr().out)
         if "store" not in settings:  # How full this machine's disk is has no bearing on the test.
             return checked._replace(text=checked.text.replace("warn  room", "ok    room"))
@@ -61,12 +63,12 @@ def run(vllm, tmp_path, capsys, monkeypatch):
     return run
 
 
-def test_a_sound_set_up_passes_with_short_generations(run, vllm, tmp_path):
+def test_a_sound_set_up_passes_with_short_generations(run_check, fake_vllm, tmp_path):
     with RedisServer(tmp_path, "--maxmemory", "64mb") as redis:
-        checked = run(store=redis.url)
+        checked = run_check(store=redis.url)
     assert (checked.code, checked.problems) == (0, {})
     assert checked.says("131,072 tokens") and checked.says("192 of 200") and checked.says("13 passed, 0 failed")
-    assert [request["max_tokens"] for request in vllm.requests] == [24, 1, 512, 512]
+    assert [request["max_tokens"] for request in fake_vllm.requests] == [24, 1, 512, 512]
 
 
 @pytest.mark.parametrize(
@@ -90,37 +92,37 @@ def test_a_sound_set_up_passes_with_short_generations(run, vllm, tmp_path):
         ({"plain": Refusal(400, "The model does not support Chat Completions API")}, {"streaming": "skip"}, "embed"),
     ],
 )
-def test_each_fault_of_an_engine_is_named_with_its_fix(run, vllm, fault, problems, fix):
-    behave(vllm, **fault)
-    checked = run()
+def test_each_fault_of_an_engine_is_named_with_its_fix(run_check, fake_vllm, fault, problems, fix):
+    behave(fake_vllm, **fault)
+    checked = run_check()
     assert (checked.problems, checked.code) == (problems, int("FAIL" in problems.values()))
     assert checked.says(fix)
 
 
-def test_the_fix_is_for_the_kind_of_engine(run, vllm):
-    vllm.card = {"owned_by": "sglang", "max_model_len": 4096}
-    behave(vllm, plain=Answer(["a", PADDING], usage=USAGE))
-    checked = run()
+def test_the_fix_is_for_the_kind_of_engine(run_check, fake_vllm):
+    fake_vllm.card = {"owned_by": "sglang", "max_model_len": 4096}
+    behave(fake_vllm, plain=Answer(["a", PADDING], usage=USAGE))
+    checked = run_check()
     assert checked.code == 0 and checked.says("--context-length") and checked.says("--enable-cache-report")
 
 
-def test_a_model_that_cannot_chat_is_passed_over(run, vllm):
-    sound, vllm.models = vllm.default, ["embedder", "m"]
-    vllm.default = lambda asked: sound(asked) if asked["model"] == "m" else Refusal(400, "does not support chat")
-    assert run().problems == {}
+def test_a_model_that_cannot_chat_is_passed_over(run_check, fake_vllm):
+    sound, fake_vllm.models = fake_vllm.default, ["embedder", "m"]
+    fake_vllm.default = lambda asked: sound(asked) if asked["model"] == "m" else Refusal(400, "does not support chat")
+    assert run_check().problems == {}
 
 
-def test_a_sound_engine_does_not_cover_for_a_dead_one(run, vllm):
+def test_a_sound_engine_does_not_cover_for_a_dead_one(run_check, fake_vllm):
     dead = f"http://127.0.0.1:{free_port()}"
-    checked = run(upstream=[dead, vllm.url], alias={"gpt-*": "typo"})
+    checked = run_check(upstream=[dead, fake_vllm.url], alias={"gpt-*": "typo"})
     assert (checked.code, checked.problems) == (1, {"reachable": "FAIL", "alias": "warn"})
     assert checked.says(f"Engine {dead} FAIL reachable")
-    assert run(engine=[{"url": dead, "drain": True}]).code == 0
+    assert run_check(engine=[{"url": dead, "drain": True}]).code == 0
 
 
-def test_each_address_of_a_pool_is_tried(run, vllm):
-    checked = run(upstream=[f"dns+http://localhost:{vllm.port}"])
-    assert checked.problems == {} and checked.says(f"Engine {vllm.url} (vllm)") and checked.says("ok DNS pool")
+def test_each_address_of_a_pool_is_tried(run_check, fake_vllm):
+    checked = run_check(upstream=[f"dns+http://localhost:{fake_vllm.port}"])
+    assert checked.problems == {} and checked.says(f"Engine {fake_vllm.url} (vllm)") and checked.says("ok DNS pool")
 
 
 @pytest.mark.parametrize(
@@ -132,15 +134,15 @@ def test_each_address_of_a_pool_is_tried(run, vllm):
         ({"upstream_api_key": "right-secret"}, {}),
     ],
 )
-def test_an_engine_that_wants_a_key(run, vllm, settings, problems):
-    vllm.keys = ["right-secret"]
-    checked = run(**settings)
+def test_an_engine_that_wants_a_key(run_check, fake_vllm, settings, problems):
+    fake_vllm.keys = ["right-secret"]
+    checked = run_check(**settings)
     assert checked.problems == problems and "secret" not in checked.text
 
 
-def test_what_an_engine_says_shows_no_key_and_moves_no_cursor(run, vllm):
-    behave(vllm, tools=Refusal(400, "\x1b[2J Bearer right-secret"))
-    checked = run(upstream_api_key="right-secret")
+def test_what_an_engine_says_shows_no_key_and_moves_no_cursor(run_check, fake_vllm):
+    behave(fake_vllm, tools=Refusal(400, "\x1b[2J Bearer right-secret"))
+    checked = run_check(upstream_api_key="right-secret")
     assert checked.says("[2J Bearer [hidden]") and "\x1b" not in checked.text
 
 
@@ -156,16 +158,16 @@ def test_what_an_engine_says_shows_no_key_and_moves_no_cursor(run, vllm):
         (("--requirepass", "another"), {"reachable": "FAIL"}, "the right login"),
     ],
 )
-def test_each_fault_of_redis_is_named_with_its_fix(run, tmp_path, options, problems, fix):
+def test_each_fault_of_redis_is_named_with_its_fix(run_check, tmp_path, options, problems, fix):
     with RedisServer(tmp_path, "--maxmemory", "64mb", "--requirepass", "store@secret", *options) as redis:
-        checked = run(store=redis.url.replace("//", "//:store%40secret@"))
+        checked = run_check(store=redis.url.replace("//", "//:store%40secret@"))
     assert (checked.problems, checked.code) == (problems, int("FAIL" in problems.values()))
     assert checked.says(fix) and "secret" not in checked.text
 
 
-def test_the_command_reads_the_variables_and_exits_with_the_verdict(vllm, tmp_path):
+def test_the_command_reads_the_variables_and_exits_with_the_verdict(fake_vllm, tmp_path):
     (tmp_path / "file").touch()
-    env = os.environ | {"RG_UPSTREAM": vllm.url, "RG_STORE": f"sqlite:///{tmp_path}/file/store.db"}
+    env = os.environ | {"RG_UPSTREAM": fake_vllm.url, "RG_STORE": f"sqlite:///{tmp_path}/file/store.db"}
     done = subprocess.run([sys.executable, "-m", "proxy", "check"], env=env, capture_output=True, text=True)
     checked = Checked(done.returncode, done.stdout)
     assert (checked.code, checked.problems, done.stderr) == (1, {"reachable": "FAIL"}, "")

@@ -30,14 +30,14 @@ def test_a_mistake_gets_one_line_that_says_what_to_do(engine, tmp_path, flags, a
     assert result.returncode and advice in line and "hunter2" not in line
 
 
-async def test_start_up_says_where_it_listens_what_it_found_and_where_it_stores(launch, engine, tmp_path):
-    gateway = launch(engines=[], env={"RG_UPSTREAM": f"{engine.url}/v1/"})
+async def test_start_up_says_where_it_listens_what_it_found_and_where_it_stores(start_gateway, engine, tmp_path):
+    gateway = start_gateway(engines=[], env={"RG_UPSTREAM": f"{engine.url}/v1/"})
     facts = (gateway.url, engine.url, "models: m", str(tmp_path / "store.db"))
     await until(lambda: all(fact in gateway.server.log for fact in facts))
 
 
-async def test_with_no_engine_it_lives_and_says_what_is_missing(launch):
-    gateway = launch(engines=[f"http://127.0.0.1:{free_port()}"], ready=False)
+async def test_with_no_engine_it_lives_and_says_what_is_missing(start_gateway):
+    gateway = start_gateway(engines=[f"http://127.0.0.1:{free_port()}"], ready=False)
     assert [(await gateway.get(path)).status_code for path in ("/health", "/ready", "/v1/models")] == [200, 503, 503]
     for stream in (False, True):
         assert "cannot be reached" in (await gateway.refused(503, input="a", stream=stream))["message"]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tests.support.engine import Answer
-from tests.support.mcp_server import calls
+from tests.support.mcp_server import mcp_calls
 
 PAGE = Path(__file__).parents[2] / "docs/long-work.md"
 EXAMPLES = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL))
@@ -16,16 +16,16 @@ def answer(request):
     if last["role"] == "tool":
         return Answer([f"It is {last['content']}."])
     if request.get("tools"):
-        return calls(("add", {"a": 1200, "b": 34}))
+        return mcp_calls(("add", {"a": 1200, "b": 34}))
     return Answer([60] if "million" in last["content"] else ["A story.\n"])
 
 
-async def test_the_examples_run(one, engine, desk, monkeypatch, capsys):
+async def test_the_examples_run(replica_a, engine, mcp_server, monkeypatch, capsys):
     engine.default = answer
     given = {
-        "OPENAI_BASE_URL": f"{one.url}/v1",
-        "OPENAI_API_KEY": one.key,
-        "MCP_URL": desk.allowed,
+        "OPENAI_BASE_URL": f"{replica_a.url}/v1",
+        "OPENAI_API_KEY": replica_a.key,
+        "MCP_URL": mcp_server.allowed,
         "MCP_TOKEN": "t0ken",
     }
     for name, value in given.items():

@@ -39,9 +39,9 @@ async def test_without_keys_the_engine_judges_every_route(gateway, engine, metho
     assert (await gateway.with_key("wrong").request(method, path, json=body)).status_code == 401
 
 
-async def test_with_keys_a_tenant_is_a_name_and_its_key_goes_no_further(launch, engine):
+async def test_with_keys_a_tenant_is_a_name_and_its_key_goes_no_further(start_gateway, engine):
     keys = [word for pair in ("a:old-key", "a:new-key", "b:other-key") for word in ("--api-key", pair)]
-    gateway = launch(*keys, "--upstream-api-key", "engine-key", "--log-level", "debug")
+    gateway = start_gateway(*keys, "--upstream-api-key", "engine-key", "--log-level", "debug")
     response = await gateway.with_key("old-key").create(input="a private prompt")
     rotated = await gateway.with_key(None).ok(
         "GET", f"/v1/responses/{response['id']}", headers={"x-api-key": "new-key"}
@@ -67,8 +67,8 @@ async def test_a_foreign_page_is_refused(gateway, engine, origin):
     assert not engine.requests
 
 
-async def test_an_allowed_page_passes_its_preflight_and_can_read_errors(launch):
-    gateway = launch("--allow-origin", f"{PAGE}/", "--api-key", "team:test-key")
+async def test_an_allowed_page_passes_its_preflight_and_can_read_errors(start_gateway):
+    gateway = start_gateway("--allow-origin", f"{PAGE}/", "--api-key", "team:test-key")
     asking = {"origin": PAGE, "access-control-request-headers": "authorization, x-stainless-os"}
     preflight = await gateway.with_key(None).options("/v1/responses", headers=asking)
     assert preflight.headers["access-control-allow-headers"] == asking["access-control-request-headers"]
@@ -79,9 +79,9 @@ async def test_an_allowed_page_passes_its_preflight_and_can_read_errors(launch):
     assert (await gateway.get("/v1/models", headers={"origin": f"{PAGE}.other.example"})).status_code == 403
 
 
-async def test_a_wrong_key_never_reaches_an_mcp_server_however_the_tool_is_spelled(launch, engine):
+async def test_a_wrong_key_never_reaches_an_mcp_server_however_the_tool_is_spelled(start_gateway, engine):
     engine.keys = ["right"]
-    gateway = launch("--mcp-allow", f"{engine.url}/mcp").with_key("wrong")
+    gateway = start_gateway("--mcp-allow", f"{engine.url}/mcp").with_key("wrong")
     tool = f'{{"type": "\\u006dcp", "server_label": "s", "server_url": "{engine.url}/mcp"}}'
     reply = await gateway.post("/v1/responses", content=f'{{"model": "m", "input": "a", "tools": [{tool}]}}')
     assert reply.status_code == 401

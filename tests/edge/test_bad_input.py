@@ -101,8 +101,8 @@ async def test_a_wrong_route_gets_the_same_envelope(gateway, method, path, statu
     assert (reply.status_code, reply.json()["error"].keys()) == (status, {"message", "type", "param", "code"})
 
 
-async def test_limits_count_what_a_body_unpacks_to(launch, engine):
-    gateway = launch("--max-body", "2000", "--max-items", "3")
+async def test_limits_count_what_a_body_unpacks_to(start_gateway, engine):
+    gateway = start_gateway("--max-body", "2000", "--max-items", "3")
 
     async def status(body, coding):
         return (await gateway.post("/v1/responses", content=body, headers={"content-encoding": coding})).status_code

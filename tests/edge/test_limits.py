@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from tests.support.client import after, user
-from tests.support.websocket import last_frame, send_turn, socket_to
+from tests.support.websocket import last_frame, open_websocket, send_turn
 
 
 async def in_pieces(body):
@@ -17,16 +17,16 @@ async def in_pieces(body):
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/chat/completions", "/v1/conversations"])
-async def test_a_body_is_bounded_however_it_comes(front, engine, path):
-    gateway = await front(engine, max_body=10_000)
+async def test_a_body_is_bounded_however_it_comes(serve_gateway, engine, path):
+    gateway = await serve_gateway(engine, max_body=10_000)
     body = json.dumps({"model": "m", "input": "x" * 10_000}).encode()
     packed = {"gzip": gzip.compress(body), "deflate": zlib.compress(body), "zstd": zstandard.compress(body)}
     for coding, content in [("identity", body), ("identity", in_pieces(body)), *packed.items()]:
         assert (await gateway.post(path, content=content, headers={"content-encoding": coding})).status_code == 413
 
 
-async def test_a_websocket_frame_is_bounded(front, engine):
-    async with socket_to(await front(engine, max_body=10_000)) as socket:
+async def test_a_websocket_frame_is_bounded(serve_gateway, engine):
+    async with open_websocket(await serve_gateway(engine, max_body=10_000)) as socket:
         await send_turn(socket, input="x" * 10_000)
         assert (await last_frame(socket))["status"] == 413
 
@@ -38,8 +38,8 @@ async def test_nesting_is_bounded(gateway, field, depth):
     assert (await gateway.post("/v1/responses", content=body)).status_code == 400
 
 
-async def test_items_and_history_are_bounded(front, engine):
-    gateway = await front(engine, max_items=10, max_history=50_000)
+async def test_items_and_history_are_bounded(serve_gateway, engine):
+    gateway = await serve_gateway(engine, max_items=10, max_history=50_000)
     await gateway.create(input=[user("a")] * 10)
     assert (await gateway.refused(input=[user("a")] * 11))["code"] == "too_many_items"
     first = await gateway.create(input="x" * 30_000)

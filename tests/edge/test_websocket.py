@@ -11,12 +11,12 @@ from tests.support.client import after, function_output, text_of
 from tests.support.engine import Answer, Refusal
 from tests.support.processes import until
 from tests.support.shapes import TERMINAL, final_response
-from tests.support.websocket import send_turn, socket_to
+from tests.support.websocket import open_websocket, send_turn
 
 
 class Socket:
     def __init__(self, gateway, **options):
-        self._opening = socket_to(gateway, **options)
+        self._opening = open_websocket(gateway, **options)
 
     async def __aenter__(self):
         self.raw = await self._opening
@@ -49,74 +49,75 @@ NOT_FOUND = (400, "previous_response_not_found")
 
 
 @pytest.fixture
-async def socket(gateway):
+async def websocket(gateway):
+    """An open WebSocket to the shared gateway."""
     async with Socket(gateway) as socket:
         yield socket
 
 
 @pytest.mark.parametrize("opening", [[], [{"role": "developer", "content": "Rule."}]], ids=["empty", "rules"])
-async def test_a_warm_up_starts_an_unstored_chain(socket, engine, opening):
-    warm = await socket.create(input=opening, generate=False)
+async def test_a_warm_up_starts_an_unstored_chain(websocket, engine, opening):
+    warm = await websocket.create(input=opening, generate=False)
     assert (warm["output"], engine.requests) == ([], [])
-    first = await socket.create(input="a", stream=True, **after(warm))
-    await socket.create(input="b", **after(first))
+    first = await websocket.create(input="a", stream=True, **after(warm))
+    await websocket.create(input="b", **after(first))
     assert engine.said == [("system", "Rule.")] * len(opening) + [("user", "a"), ("assistant", "ok"), ("user", "b")]
 
 
-async def test_an_unstored_turn_lives_on_its_connection_alone(socket, gateway):
-    link = after(await socket.create(input="a"))
+async def test_an_unstored_turn_lives_on_its_connection_alone(websocket, gateway):
+    link = after(await websocket.create(input="a"))
     async with Socket(gateway) as other:
         assert await other.refused(input="b", **link) == NOT_FOUND
     assert (await gateway.refused(input="b", **link))["code"] == NOT_FOUND[1]
-    assert await socket.refused(input="b", store=True, **link) == NOT_FOUND
+    assert await websocket.refused(input="b", store=True, **link) == NOT_FOUND
 
 
-async def test_stored_turns_cross_transports_and_a_deletion_reaches_the_socket(socket, gateway, engine):
+async def test_stored_turns_cross_transports_and_a_deletion_reaches_the_socket(websocket, gateway, engine):
     root = await gateway.create(input="a")
-    unstored = await socket.create(input="c", **after(await socket.create(input="b", store=True, **after(root))))
+    unstored = await websocket.create(input="c", **after(await websocket.create(input="b", store=True, **after(root))))
     assert [text for role, text in engine.said if role == "user"] == ["a", "b", "c"]
     await gateway.ok("DELETE", f"/v1/responses/{root['id']}")
-    assert await socket.refused(input="d", **after(unstored)) == NOT_FOUND
+    assert await websocket.refused(input="d", **after(unstored)) == NOT_FOUND
 
 
-async def test_unstored_turns_are_bounded_but_a_chain_keeps_its_whole_history(socket, engine):
-    oldest = newest = await socket.create(input="first", generate=False)
+async def test_unstored_turns_are_bounded_but_a_chain_keeps_its_whole_history(websocket, engine):
+    oldest = newest = await websocket.create(input="first", generate=False)
     for _ in range(MAX_UNSTORED):
-        newest = await socket.create(input=[], generate=False, **after(newest))
-    assert await socket.refused(input="b", **after(oldest)) == NOT_FOUND
-    await socket.create(input="b", **after(newest))
+        newest = await websocket.create(input=[], generate=False, **after(newest))
+    assert await websocket.refused(input="b", **after(oldest)) == NOT_FOUND
+    await websocket.create(input="b", **after(newest))
     assert engine.said == [("user", "first\n\nb")]
 
 
 @pytest.mark.parametrize("failing", [{"input": [function_output("c9")]}, {"input": "b"}], ids=["gateway", "engine"])
-async def test_a_failed_continuation_evicts_its_parent(socket, engine, failing):
-    link = after(await socket.create(input="a"))
+async def test_a_failed_continuation_evicts_its_parent(websocket, engine, failing):
+    link = after(await websocket.create(input="a"))
     engine.will(Refusal(400))
-    assert (await socket.refused(**failing, **link))[0] == 400
-    assert await socket.refused(input="b", **link) == NOT_FOUND
+    assert (await websocket.refused(**failing, **link))[0] == 400
+    assert await websocket.refused(input="b", **link) == NOT_FOUND
 
 
-async def test_errors_carry_a_code_and_leave_the_socket_open(socket, engine):
+async def test_errors_carry_a_code_and_leave_the_socket_open(websocket, engine):
     for frame in ("{", "[]", b"\xff", ""):
-        await socket.raw.send(frame)
-        assert (await socket.events())[0]["error"]["code"] == "invalid_json"
-    assert await socket.refused(type="response.dance") == (400, "unsupported_frame")
-    assert await socket.refused(input="a", stream_id=5) == (400, "invalid_value")
-    assert await socket.refused(input="a", background=True, store=True) == (400, "unsupported_parameter")
-    assert await socket.refused(type="response.steer", input="left") == (None, "steering_not_supported")
+        await websocket.raw.send(frame)
+        assert (await websocket.events())[0]["error"]["code"] == "invalid_json"
+    assert await websocket.refused(type="response.dance") == (400, "unsupported_frame")
+    assert await websocket.refused(input="a", stream_id=5) == (400, "invalid_value")
+    assert await websocket.refused(input="a", background=True, store=True) == (400, "unsupported_parameter")
+    assert await websocket.refused(type="response.steer", input="left") == (None, "steering_not_supported")
     engine.will(Answer(["Half"], finish=None))
-    assert (await socket.create(input="a"))["status"] == "failed"
-    assert text_of(await socket.create(input="a")) == "ok"
+    assert (await websocket.create(input="a"))["status"] == "failed"
+    assert text_of(await websocket.create(input="a")) == "ok"
 
 
-async def test_a_lane_keeps_its_order_and_holds_up_no_other(socket, engine):
+async def test_a_lane_keeps_its_order_and_holds_up_no_other(websocket, engine):
     release = threading.Event()
     engine.default = lambda asked: Answer([release] * (said := asked["messages"][-1]["content"]).count("slow") + [said])
     for lane, text in (("x", "slow"), ("x", "queued"), ("y", "quick")):
-        await socket.send(input=text, stream_id=lane)
-    turns = [await socket.events()]
+        await websocket.send(input=text, stream_id=lane)
+    turns = [await websocket.events()]
     release.set()
-    turns += [await socket.events(), await socket.events()]
+    turns += [await websocket.events(), await websocket.events()]
     seen = [({event["stream_id"] for event in events}, text_of(final_response(events))) for events in turns]
     assert seen == [({"y"}, "quick"), ({"x"}, "slow"), ({"x"}, "queued")]
 
@@ -129,8 +130,8 @@ async def test_closing_the_socket_stops_the_engine(gateway, engine):
     await until(lambda: engine.abandoned)
 
 
-async def test_keys_origins_and_sizes_are_those_of_http(launch):
-    gateway = launch("--api-key", "team:test-key", "--max-body", "1000")
+async def test_keys_origins_and_sizes_are_those_of_http(start_gateway):
+    gateway = start_gateway("--api-key", "team:test-key", "--max-body", "1000")
     for status, socket in ((401, Socket(gateway.with_key("no"))), (403, Socket(gateway, origin="https://a.example"))):
         with pytest.raises(InvalidStatus, match=str(status)):
             await socket.__aenter__()

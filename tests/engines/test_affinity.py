@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.api_calls import chat
+from tests.support.api_calls import post_chat
 from tests.support.client import after, assistant, user
-from tests.support.engine import VLLM, Answer, Refusal
+from tests.support.engine import VLLM_CARD, Answer, Refusal
 from tests.support.processes import until
 
 
@@ -39,7 +39,7 @@ async def by_chat(replicas, topic):
     messages = [{"role": "system", "content": "The same for all."}]
     for turn, replica in enumerate(replicas):
         messages.append(user(f"{topic} {turn}"))
-        await chat(replica, messages=messages)
+        await post_chat(replica, messages=messages)
         messages.append(assistant("ok"))
 
 
@@ -48,52 +48,52 @@ def topics_of(engine):
 
 
 @pytest.mark.parametrize("converse", [by_cache_key, by_chain, by_conversation, by_replay, by_chat])
-async def test_every_replica_keeps_a_conversation_on_one_engine(front, engines, converse):
-    one, two = await front(*engines), await front(*reversed(engines))
+async def test_every_replica_keeps_a_conversation_on_one_engine(serve_gateway, three_engines, converse):
+    one, two = await serve_gateway(*three_engines), await serve_gateway(*reversed(three_engines))
     for topic in range(16):
         await converse([one, two, one], str(topic))
-    homes = [topics_of(engine) for engine in engines]
+    homes = [topics_of(engine) for engine in three_engines]
     assert sum(map(len, homes)) == 16 and max(map(len, homes)) < 16
 
 
-async def test_adding_or_losing_an_engine_moves_only_its_share(front, engines):
+async def test_adding_or_losing_an_engine_moves_only_its_share(serve_gateway, three_engines):
     async def homes(gateway):
-        for engine in engines:
+        for engine in three_engines:
             engine.reset()
         for key in range(90):
             await by_cache_key([gateway], str(key))
-        return [topics_of(engine) for engine in engines]
+        return [topics_of(engine) for engine in three_engines]
 
-    of_two = await homes(await front(*engines[:2]))
-    of_three = await homes(gateway := await front(*engines))
+    of_two = await homes(await serve_gateway(*three_engines[:2]))
+    of_three = await homes(gateway := await serve_gateway(*three_engines))
     assert of_three[0] <= of_two[0] and of_three[1] <= of_two[1] and min(map(len, of_three)) >= 8
-    engines[2].close()
+    three_engines[2].close()
     assert await homes(gateway) == of_two
 
 
-async def test_a_hot_key_spills_over_and_comes_home(front, engines, gate):
-    gateway = await front(*engines)
+async def test_a_hot_key_spills_over_and_comes_home(serve_gateway, three_engines, resume_event):
+    gateway = await serve_gateway(*three_engines)
     await gateway.create(input="a", prompt_cache_key="hot")
-    (home,) = (engine for engine in engines if engine.requests)
-    for engine in engines:
+    (home,) = (engine for engine in three_engines if engine.requests)
+    for engine in three_engines:
         engine.reset()
-        engine.default = Answer([gate, "ok"])
+        engine.default = Answer([resume_event, "ok"])
     crowd = asyncio.gather(*(gateway.create(input="a", prompt_cache_key="hot") for _ in range(48)))
-    await until(lambda: sum(len(engine.requests) for engine in engines) == 48)
-    assert len(home.requests) == max(len(engine.requests) for engine in engines) == 48 / 3 * 1.25
-    gate.set()
+    await until(lambda: sum(len(engine.requests) for engine in three_engines) == 48)
+    assert len(home.requests) == max(len(engine.requests) for engine in three_engines) == 48 / 3 * 1.25
+    resume_event.set()
     await crowd
     await gateway.create(input="calm", prompt_cache_key="hot")
     assert home.said == [("user", "calm")]
 
 
-async def test_each_tenant_has_a_salt_that_its_own_can_only_narrow(front, new_engine):
-    engine = new_engine(card=VLLM)
-    gateway = await front(engine, api_key=["red:r1", "red:r2", "blue:b"])
+async def test_each_tenant_has_a_salt_that_its_own_can_only_narrow(serve_gateway, start_engine):
+    engine = start_engine(card=VLLM_CARD)
+    gateway = await serve_gateway(engine, api_key=["red:r1", "red:r2", "blue:b"])
 
     async def salt(key, **own):
         await gateway.with_key(key).create(input="a", **own)
-        await chat(gateway.with_key(key), **own)
+        await post_chat(gateway.with_key(key), **own)
         (same,) = {request["cache_salt"] for request in engine.requests[-2:]}
         return same
 
@@ -103,17 +103,17 @@ async def test_each_tenant_has_a_salt_that_its_own_can_only_narrow(front, new_en
     assert max(Counter([red, *others, await salt("b", cache_salt="x")]).values()) == 1
 
 
-async def test_an_error_that_quotes_the_request_does_not_shake_off_the_salt(front, new_engine):
-    engine = new_engine(card=VLLM)
+async def test_an_error_that_quotes_the_request_does_not_shake_off_the_salt(serve_gateway, start_engine):
+    engine = start_engine(card=VLLM_CARD)
     engine.will(Refusal(400, "1 validation error: {'input': {'model': 'm', 'cache_salt': '...'}}"))
-    await (await front(engine)).ask(input="a")
+    await (await serve_gateway(engine)).ask(input="a")
     assert all("cache_salt" in request for request in engine.requests)
 
 
-async def test_an_engine_that_refuses_salts_is_served_without(front, engine):
+async def test_an_engine_that_refuses_salts_is_served_without(serve_gateway, engine):
     engine.default = lambda asked: (
         Refusal(400, "Unknown field: cache_salt") if "cache_salt" in asked else Answer(["ok"])
     )
-    gateway = (await front(engine, api_key=["red:r"])).with_key("r")
+    gateway = (await serve_gateway(engine, api_key=["red:r"])).with_key("r")
     await gateway.create(input="a")
-    assert (await chat(gateway)).status_code == 200
+    assert (await post_chat(gateway)).status_code == 200

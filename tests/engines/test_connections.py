@@ -38,10 +38,13 @@ class BareEngine:
 
 
 @pytest.fixture
-async def bare(front):
+async def bare_engine(serve_gateway):
+    """An engine on a bare TCP socket, whose `gateway` is a client of a gateway in front of it."""
     engine = BareEngine()
     async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
-        engine.gateway = await front(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", probe_interval=3600)
+        engine.gateway = await serve_gateway(
+            f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", probe_interval=3600
+        )
         yield engine
         for writer in engine.connections:
             writer.close()
@@ -57,26 +60,26 @@ async def bare(front):
     ],
     ids=["interim reply", "chunks", "ended by closing", "closed unannounced"],
 )
-async def test_every_way_to_frame_an_answer_is_read(bare, reply, then_closes):
-    bare.reply, bare.then_closes = reply, then_closes
-    assert [text_of(await bare.gateway.create(input="a", store=False)) for _ in range(3)] == ["ok"] * 3
+async def test_every_way_to_frame_an_answer_is_read(bare_engine, reply, then_closes):
+    bare_engine.reply, bare_engine.then_closes = reply, then_closes
+    assert [text_of(await bare_engine.gateway.create(input="a", store=False)) for _ in range(3)] == ["ok"] * 3
 
 
 @pytest.mark.parametrize("reply", [b"", b"nonsense\r\n\r\n", WHOLE[:-5]], ids=["nothing", "not HTTP", "cut short"])
-async def test_what_is_no_whole_answer_is_an_error_of_the_engine(bare, reply):
-    bare.reply, bare.then_closes = reply, True
-    assert (await bare.gateway.ask(input="a")).status_code in (502, 503)
+async def test_what_is_no_whole_answer_is_an_error_of_the_engine(bare_engine, reply):
+    bare_engine.reply, bare_engine.then_closes = reply, True
+    assert (await bare_engine.gateway.ask(input="a")).status_code in (502, 503)
 
 
-async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(bare):
-    bare.reply, bare.reads_body = b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n", False
-    assert (await bare.gateway.ask(input="a" * 30_000_000, store=False)).status_code in (400, 413)
-    bare.reply, bare.reads_body = WHOLE, True
-    assert text_of(await bare.gateway.create(input="a")) == "ok"
-    assert len(set(bare.connections)) == 2
+async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(bare_engine):
+    bare_engine.reply, bare_engine.reads_body = b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n", False
+    assert (await bare_engine.gateway.ask(input="a" * 30_000_000, store=False)).status_code in (400, 413)
+    bare_engine.reply, bare_engine.reads_body = WHOLE, True
+    assert text_of(await bare_engine.gateway.create(input="a")) == "ok"
+    assert len(set(bare_engine.connections)) == 2
 
 
-async def test_an_empty_body_is_not_handed_to_the_loop_as_a_piece(bare, monkeypatch):
+async def test_an_empty_body_is_not_handed_to_the_loop_as_a_piece(bare_engine, monkeypatch):
     written, writelines = [], _SelectorSocketTransport.writelines
 
     def recorded(transport, pieces):
@@ -85,7 +88,7 @@ async def test_an_empty_body_is_not_handed_to_the_loop_as_a_piece(bare, monkeypa
 
     monkeypatch.setattr(_SelectorSocketTransport, "writelines", recorded)
     form = {"content-type": "multipart/form-data; boundary=b"}
-    assert (await bare.gateway.post("/v1/audio/transcriptions", headers=form)).status_code == 200
+    assert (await bare_engine.gateway.post("/v1/audio/transcriptions", headers=form)).status_code == 200
     assert written and all(written)
 
 
@@ -95,8 +98,8 @@ async def warm_connections(gateway, engine, count):
     engine.requests.clear()
 
 
-async def test_a_request_that_the_engine_drops_late_is_not_sent_again_on_each_idle_connection(launch, engine):
-    gateway = launch()
+async def test_a_request_that_the_engine_drops_late_is_not_sent_again_on_each_idle_connection(start_gateway, engine):
+    gateway = start_gateway()
     await warm_connections(gateway, engine, 6)
     engine.default = Answer([0.7, RESET])
     assert (await gateway.refused(503, input="a"))["code"] == "engine_unreachable"

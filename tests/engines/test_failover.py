@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support.api_calls import chat
+from tests.support.api_calls import post_chat
 from tests.support.client import text_of
 from tests.support.engine import PADDING, RESET, Answer, Refusal, sse
 from tests.support.processes import until
@@ -27,60 +27,60 @@ def healthy(gateway):
 
 
 @pytest.mark.parametrize("fault", [*map(Refusal, (429, 502, 503, 504)), Answer([0.05, RESET])], ids=str)
-async def test_a_request_moves_before_any_output(front, engines, fault):
-    gateway = await front(*engines)
+async def test_a_request_moves_before_any_output(serve_gateway, three_engines, fault):
+    gateway = await serve_gateway(*three_engines)
     for turn in (gateway.create, gateway.stream_to_end):
-        share_a_script(engines, fault)
+        share_a_script(three_engines, fault)
         assert text_of(await turn(input="a")) == "ok"
-    share_a_script(engines, fault)
-    assert (await chat(gateway)).status_code == 200
-    assert sum(asked(engines)) == 6
+    share_a_script(three_engines, fault)
+    assert (await post_chat(gateway)).status_code == 200
+    assert sum(asked(three_engines)) == 6
 
 
-async def test_a_passthrough_stream_moves_too(front, engines):
-    share_a_script(engines, Refusal(503), Answer(["ok"]))
-    reply = await chat(await front(*engines), stream=True)
+async def test_a_passthrough_stream_moves_too(serve_gateway, three_engines):
+    share_a_script(three_engines, Refusal(503), Answer(["ok"]))
+    reply = await post_chat(await serve_gateway(*three_engines), stream=True)
     assert reply.text.count('"role"') == 1 and reply.text.endswith("data: [DONE]\n\n")
 
 
 @pytest.mark.parametrize("code", [400, 500])
-async def test_other_errors_stay_where_they_are(front, engines, code):
-    share_a_script(engines, Refusal(code))
-    await (await front(*engines)).refused(code, input="a")
-    assert asked(engines) == [0, 0, 1]
+async def test_other_errors_stay_where_they_are(serve_gateway, three_engines, code):
+    share_a_script(three_engines, Refusal(code))
+    await (await serve_gateway(*three_engines)).refused(code, input="a")
+    assert asked(three_engines) == [0, 0, 1]
 
 
-async def test_output_that_has_left_is_never_generated_again(front, engines):
-    gateway = await front(*engines)
-    share_a_script(engines, *[Answer(["half", PADDING, RESET])] * 2)
+async def test_output_that_has_left_is_never_generated_again(serve_gateway, three_engines):
+    gateway = await serve_gateway(*three_engines)
+    share_a_script(three_engines, *[Answer(["half", PADDING, RESET])] * 2)
     response = await gateway.stream_to_end(input="a")
     assert (response["status"], text_of(response)) == ("failed", "half")
-    assert '"error"' in (await chat(gateway, stream=True)).text.split("half")[1]
-    assert sum(asked(engines)) == 2
+    assert '"error"' in (await post_chat(gateway, stream=True)).text.split("half")[1]
+    assert sum(asked(three_engines)) == 2
 
 
-async def test_retries_are_bounded_and_the_last_refusal_is_passed_on(front, engines):
-    share_a_script(engines, *[Refusal(429, headers={"retry-after": "7"})] * 3)
-    reply = await (await front(*engines, retries=1)).ask(input="a")
-    assert (reply.status_code, reply.headers["retry-after"], asked(engines)) == (429, "7", [0, 1, 1])
+async def test_retries_are_bounded_and_the_last_refusal_is_passed_on(serve_gateway, three_engines):
+    share_a_script(three_engines, *[Refusal(429, headers={"retry-after": "7"})] * 3)
+    reply = await (await serve_gateway(*three_engines, retries=1)).ask(input="a")
+    assert (reply.status_code, reply.headers["retry-after"], asked(three_engines)) == (429, "7", [0, 1, 1])
 
 
-async def test_the_retry_budget_keeps_an_overload_from_multiplying(front, engines):
-    for engine in engines:
+async def test_the_retry_budget_keeps_an_overload_from_multiplying(serve_gateway, three_engines):
+    for engine in three_engines:
         engine.default = Refusal(429)
-    gateway = await front(*engines)
+    gateway = await serve_gateway(*three_engines)
     for _ in range(100):
         await gateway.refused(429, input="a")
-    assert 200 <= sum(asked(engines)) <= 100 + 100 + 20
+    assert 200 <= sum(asked(three_engines)) <= 100 + 100 + 20
 
 
-async def test_dead_engines_cost_no_request_and_come_back_through_probes(front, engines, new_engine):
-    gateway = await front(*engines, retries=0)
-    engines[0].close(), engines[1].close()
+async def test_dead_engines_cost_no_request_and_come_back_through_probes(serve_gateway, three_engines, start_engine):
+    gateway = await serve_gateway(*three_engines, retries=0)
+    three_engines[0].close(), three_engines[1].close()
     for number in range(10):
         await gateway.create(input=str(number))
     await until(lambda: healthy(gateway) == [False, False, True])
-    reborn = new_engine(port=engines[0].port)
+    reborn = start_engine(port=three_engines[0].port)
     await until(lambda: healthy(gateway) == [True, False, True])
     for number in range(24):
         await gateway.create(input=str(number))
@@ -88,35 +88,35 @@ async def test_dead_engines_cost_no_request_and_come_back_through_probes(front, 
 
 
 @pytest.mark.parametrize("fault", [Refusal(503), Refusal(500), Answer(["cut"], finish=None)], ids=str)
-async def test_an_engine_that_passes_probes_but_fails_requests_is_ejected(front, engines, fault):
-    gateway = await front(*engines[:2])
-    engines[0].default = fault
+async def test_an_engine_that_passes_probes_but_fails_requests_is_ejected(serve_gateway, three_engines, fault):
+    gateway = await serve_gateway(*three_engines[:2])
+    three_engines[0].default = fault
     for number in range(60):
         await gateway.ask(input=str(number), store=False)
-    assert len(engines[0].requests) <= 10
-    engines[0].reset()
+    assert len(three_engines[0].requests) <= 10
+    three_engines[0].reset()
     await until(lambda: healthy(gateway) == [True, True])
 
 
-async def test_an_engine_that_never_finishes_connecting_is_given_up(front):
+async def test_an_engine_that_never_finishes_connecting_is_given_up(serve_gateway):
     with socket.create_server(("127.0.0.1", 0)) as mute:  # Nobody answers the TLS handshake.
-        gateway = await front(f"https://127.0.0.1:{mute.getsockname()[1]}", connect_timeout=0.2)
+        gateway = await serve_gateway(f"https://127.0.0.1:{mute.getsockname()[1]}", connect_timeout=0.2)
         assert (await gateway.refused(503, input="a"))["code"] == "engine_unreachable"
 
 
-async def test_an_answer_that_never_starts_is_a_504(front, engine, gate):
-    gateway = await front(engine, first_token_timeout=3, answer_timeout=3)
-    engine.default = Answer([gate])
+async def test_an_answer_that_never_starts_is_a_504(serve_gateway, engine, resume_event):
+    gateway = await serve_gateway(engine, first_token_timeout=3, answer_timeout=3)
+    engine.default = Answer([resume_event])
     turns = [gateway.refused(504, input="a", stream=stream) for stream in (True, False)]
-    passed, *errors = await asyncio.gather(chat(gateway), *turns)
+    passed, *errors = await asyncio.gather(post_chat(gateway), *turns)
     assert (passed.status_code, [error["code"] for error in errors]) == (504, ["engine_timeout"] * 2)
     await until(lambda: engine.abandoned == 3)
 
 
-async def test_silence_ends_an_answer_but_a_long_prefill_does_not(front, engine, gate):
-    gateway = await front(engine, silence_timeout=0.3)
+async def test_silence_ends_an_answer_but_a_long_prefill_does_not(serve_gateway, engine, resume_event):
+    gateway = await serve_gateway(engine, silence_timeout=0.3)
     words = [0.6, b"".join(sse({"content": word}) for word in ("one", " two", " three"))]  # With no gap between them.
-    engine.will(Answer([*words, *[b": keep-alive\n\n", 0.1] * 300]), Answer([*words, gate]))
+    engine.will(Answer([*words, *[b": keep-alive\n\n", 0.1] * 300]), Answer([*words, resume_event]))
     response = await gateway.stream_to_end(input="a")
     assert (response["status"], text_of(response)) == ("failed", "one two three")
-    assert "engine_timeout" in (await chat(gateway, stream=True)).text.split("three")[1]
+    assert "engine_timeout" in (await post_chat(gateway, stream=True)).text.split("three")[1]

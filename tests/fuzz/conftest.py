@@ -8,9 +8,9 @@ from pydantic import ValidationError
 pytest.register_assert_rewrite("tests.fuzz.promises")
 
 from tests.fuzz.corpus import Corpus  # noqa: E402
-from tests.fuzz.engine import UnrulyEngine  # noqa: E402
+from tests.fuzz.engine import RawEngine  # noqa: E402
 from tests.fuzz.mutation import Mutator  # noqa: E402
-from tests.support.client import KEY, Client  # noqa: E402
+from tests.support.client import KEY, client_of  # noqa: E402
 from tests.support.processes import GatewayServer  # noqa: E402
 
 SEED = os.environ.get("FUZZ_SEED", "1")
@@ -20,39 +20,43 @@ HANG_SECONDS = 30
 
 
 @pytest.fixture(scope="package")
-def unruly_engine():
-    with UnrulyEngine() as engine:
+def shared_raw_engine():
+    """The engine behind the fuzzed gateway. Tests ask for `raw_engine`, which resets it."""
+    with RawEngine() as engine:
         yield engine
 
 
 @pytest.fixture(scope="package")
-def fuzzed_server(unruly_engine, shared_redis, tmp_path_factory):
-    flags = ("--upstream", unruly_engine.url, "--store", shared_redis.url, "--api-key", f"fuzz:{KEY}")
-    flags += ("--mcp-allow", f"{unruly_engine.url}/mcp")
+def fuzzed_server(shared_raw_engine, shared_redis, tmp_path_factory):
+    """The gateway process that the fuzz tests share."""
+    flags = ("--upstream", shared_raw_engine.url, "--store", shared_redis.url, "--api-key", f"fuzz:{KEY}")
+    flags += ("--mcp-allow", f"{shared_raw_engine.url}/mcp")
     with GatewayServer(tmp_path_factory.mktemp("fuzz"), *flags, "--log-level", "warning") as server:
         yield server
 
 
 @pytest.fixture
-def engine(unruly_engine):
-    unruly_engine.reset()
-    return unruly_engine
+def raw_engine(shared_raw_engine):
+    """The fuzzed gateway's engine, which can be made to send any bytes."""
+    shared_raw_engine.reset()
+    return shared_raw_engine
 
 
 @pytest.fixture
-async def gateway(engine, fuzzed_server):
-    async with Client(fuzzed_server.url) as client:
-        client.server = fuzzed_server
+async def fuzzed_gateway(raw_engine, fuzzed_server):
+    """A client of the fuzzed gateway, whose `server` is the process."""
+    async with client_of(fuzzed_server) as client:
         yield client
 
 
 @pytest.fixture
-async def corpus(engine, gateway):
-    return await Corpus(engine.url).stock(gateway)
+async def corpus(raw_engine, fuzzed_gateway):
+    """The valid requests that are mutated, with the stored objects that they refer to."""
+    return await Corpus(raw_engine.url).stock(fuzzed_gateway)
 
 
 @pytest.fixture
-def fuzz(engine):
+def run_fuzz_cases(raw_engine):
     """Runs `case(rng, shown)` for `count` seeds, and reports the shortest input for each way of failing.
 
     A case adds its input to `shown`. It fails if it raises, hangs, or makes the gateway log an error.
@@ -74,7 +78,7 @@ def fuzz(engine):
                 if kind:
                     report = f"FUZZ_SEED={SEED} FUZZ_CASE={number}: {kind}\n{details}\nsent: {shown!r:.2000}"
                     failures.setdefault(kind, []).append(report)
-                engine.reset()
+                raw_engine.reset()
         if failures:
             reports = (f"[{len(reports)} like this] {min(reports, key=len)}" for reports in failures.values())
             pytest.fail("\n\n".join(reports), pytrace=False)

@@ -25,7 +25,9 @@ def obliging(asked):
     return Answer([thought("hm"), '{"a":', '"ok"}'])
 
 
-class UnrulyEngine(ScriptedEngine):
+class RawEngine(ScriptedEngine):
+    """A scripted engine that can also answer any path with raw bytes."""
+
     def reset(self):
         super().reset()
         self.default, self.overrides = obliging, {}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.fuzz.corpus import SCHEMA, TOOLS
-from tests.fuzz.engine import ARGUMENTS, Bytes, UnrulyEngine
+from tests.fuzz.engine import ARGUMENTS, Bytes, RawEngine
 from tests.fuzz.mutation import NUMBERS, places, written
 from tests.fuzz.promises import answer_in, check_usable
 from tests.support.client import user
@@ -97,47 +97,49 @@ def _refusal(rng):
     return Bytes(body, status, headers)
 
 
-async def test_turns(gateway, engine, fuzz):
+async def test_turns(fuzzed_gateway, raw_engine, run_fuzz_cases):
     async def case(rng, shown):
         ask = rng.choice(ASKS) | {"stream": rng.chance(0.7)}
         ask["background"] = ask["stream"] and rng.chance(0.1)
         answer = rng.choice((_stream, _stream, _stream, _whole, _refusal))(rng)
         shown += answer, {name: value for name, value in ask.items() if name != "tools"}
-        with engine.sending({CHAT: answer}):
-            reply = await gateway.ask(input="hello", **ask)
+        with raw_engine.sending({CHAT: answer}):
+            reply = await fuzzed_gateway.ask(input="hello", **ask)
         if response := answer_in(reply, worst=599):
             assert all(0 <= owner[key] < 2**53 for owner, key in places(response["usage"]) if key.endswith("_tokens"))
-            await check_usable(gateway, response)
+            await check_usable(fuzzed_gateway, response)
 
-    await fuzz(gateway, 200, case)
+    await run_fuzz_cases(fuzzed_gateway, 200, case)
 
 
-async def test_passthrough(gateway, engine, fuzz):
+async def test_passthrough(fuzzed_gateway, raw_engine, run_fuzz_cases):
     async def case(rng, shown):
         shown += rng.choice((CHAT, "/v1/messages")), rng.choice((_stream, _whole, _refusal))(rng)
         path, answer = shown
         answer.reset = False
         ask = {"model": "m", "messages": [user("hi")], "stream": rng.chance(0.5)}
-        with engine.sending({path: answer}):
-            reply = await gateway.post(path, json=ask | {"stream_options": {"include_usage": True}})
+        with raw_engine.sending({path: answer}):
+            reply = await fuzzed_gateway.post(path, json=ask | {"stream_options": {"include_usage": True}})
         if answer.status in (304, 401):  # It is not the caller's key that was refused.
             assert answer_in(reply, worst=502) is None
         else:
             assert (reply.status_code, reply.content) == (answer.status, b"".join(answer.pieces))
 
-    await fuzz(gateway, 80, case)
+    await run_fuzz_cases(fuzzed_gateway, 80, case)
 
 
 @pytest.fixture
-def own_engine():
-    """The shared gateway's probes would take what they met of these lists into other tests."""
-    with UnrulyEngine() as engine:
+def own_raw_engine():
+    """An engine for this test alone, since a shared gateway's probes would carry its lists into other tests."""
+    with RawEngine() as engine:
         yield engine
 
 
 @pytest.mark.parametrize("kind", ["vllm", "ollama"])
-async def test_model_lists_and_tokenizers(launch, own_engine, fuzz, kind):
-    gateway = launch("--engine-kind", kind, "--probe-interval", "0.01", "--log-level", "warning", engines=[own_engine])
+async def test_model_lists_and_tokenizers(start_gateway, own_raw_engine, run_fuzz_cases, kind):
+    gateway = start_gateway(
+        "--engine-kind", kind, "--probe-interval", "0.01", "--log-level", "warning", engines=[own_raw_engine]
+    )
     own_routes = {
         "/api/ps": {"models": [{"name": "m", "context_length": 100}]},
         "/tokenize": {"count": 3, "tokens": [1, 2, 3]},
@@ -149,13 +151,13 @@ async def test_model_lists_and_tokenizers(launch, own_engine, fuzz, kind):
         documents = own_routes | {"/v1/models": {"object": "list", "data": [card, {"id": "other"}]}}
         documents |= {path: rng.mutated(documents[path]) for path in rng.sample(list(documents), 3)}
         shown.append({path: Bytes([rng.encoded(document)]) for path, document in documents.items()})
-        own_engine.reset()
-        with own_engine.sending(shown[0]):
-            await until(lambda: own_engine.paths.count("/v1/models") >= 3)
+        own_raw_engine.reset()
+        with own_raw_engine.sending(shown[0]):
+            await until(lambda: own_raw_engine.paths.count("/v1/models") >= 3)
             answer_in(await gateway.get("/v1/models"), worst=503)
             for path in ("/v1/responses", "/v1/responses/input_tokens"):
                 answer_in(await gateway.post(path, content=json.dumps({"model": "m", "input": "hi"})), worst=503)
             assert (await gateway.get("/metrics")).status_code == 200
 
     async with gateway:
-        await fuzz(gateway, 10, case)
+        await run_fuzz_cases(gateway, 10, case)

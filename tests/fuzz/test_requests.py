@@ -24,51 +24,53 @@ HEADERS = """
 QUERY = {"stream": "true", "starting_after": "0", "limit": "2", "order": "asc", "after": "msg_1", "include[]": "x"}
 
 
-async def test_create(gateway, corpus, fuzz):
+async def test_create(fuzzed_gateway, corpus, run_fuzz_cases):
     async def case(rng, shown):
         shown.append(body := rng.encoded(corpus.request(rng)))
-        if response := answer_in(await gateway.post("/v1/responses", content=body)):
-            await check_usable(gateway, response)
+        if response := answer_in(await fuzzed_gateway.post("/v1/responses", content=body)):
+            await check_usable(fuzzed_gateway, response)
 
-    await fuzz(gateway, 200, case)
+    await run_fuzz_cases(fuzzed_gateway, 200, case)
 
 
-async def test_compact_and_count(gateway, corpus, fuzz):
+async def test_compact_and_count(fuzzed_gateway, corpus, run_fuzz_cases):
     async def case(rng, shown):
         shown += rng.choice(("compact", "input_tokens")), rng.encoded(corpus.request(rng))
-        answer = answer_in(await gateway.post(f"/v1/responses/{shown[0]}", content=shown[1]))
+        answer = answer_in(await fuzzed_gateway.post(f"/v1/responses/{shown[0]}", content=shown[1]))
         if answer and shown[0] == "compact":
-            await gateway.create(input=[*answer["output"], user("and then?")])
+            await fuzzed_gateway.create(input=[*answer["output"], user("and then?")])
 
-    await fuzz(gateway, 60, case)
+    await run_fuzz_cases(fuzzed_gateway, 60, case)
 
 
-async def test_conversations(gateway, corpus, fuzz):
+async def test_conversations(fuzzed_gateway, corpus, run_fuzz_cases):
     async def case(rng, shown):
         async def post(path, document):
             shown.append((path, body := rng.encoded(document)))
-            return answer_in(await gateway.post(path, content=body))
+            return answer_in(await fuzzed_gateway.post(path, content=body))
 
         def contents():
             return rng.mutated({"items": corpus.items(rng), "metadata": {"k": "v"}})
 
-        conversation = await post("/v1/conversations", contents()) or await gateway.ok("POST", "/v1/conversations")
+        conversation = await post("/v1/conversations", contents()) or await fuzzed_gateway.ok(
+            "POST", "/v1/conversations"
+        )
         path = f"/v1/conversations/{conversation['id']}"
         await post(path + rng.choice(("", "/items")), contents())
         await post("/v1/responses", corpus.request(rng, conversation={"id": conversation["id"]}, background=False))
-        for item in rng.some(await listed(gateway, f"{path}/items"), 1):
+        for item in rng.some(await listed(fuzzed_gateway, f"{path}/items"), 1):
             shown.append(item_path := f"{path}/items/{quote(item['id'], safe='').replace('.', '%2E')}")
-            assert await gateway.ok("GET", item_path) == item
-            await gateway.ok("DELETE", item_path)
-        answer_in(await gateway.ask(input="and then?", conversation=conversation["id"]))
-        await gateway.ok("DELETE", path)
+            assert await fuzzed_gateway.ok("GET", item_path) == item
+            await fuzzed_gateway.ok("DELETE", item_path)
+        answer_in(await fuzzed_gateway.ask(input="and then?", conversation=conversation["id"]))
+        await fuzzed_gateway.ok("DELETE", path)
 
-    await fuzz(gateway, 30, case)
+    await run_fuzz_cases(fuzzed_gateway, 30, case)
 
 
-async def test_websocket_frames(gateway, corpus, fuzz):
+async def test_websocket_frames(fuzzed_gateway, corpus, run_fuzz_cases):
     async def case(rng, shown):
-        address = gateway.url.replace("http", "ws") + "/v1/responses"
+        address = fuzzed_gateway.url.replace("http", "ws") + "/v1/responses"
         async with connect(address, additional_headers={"x-api-key": KEY}, proxy=None, max_size=None) as socket:
             more = {}
             for _ in range(2):
@@ -77,11 +79,11 @@ async def test_websocket_frames(gateway, corpus, fuzz):
                 await socket.send(frame, text=frame.isascii() and rng.chance(0.8))
                 if response := await _websocket_answer(socket):
                     more = {"previous_response_id": response["id"], "store": response["store"]}
-                    await check_usable(gateway, response)
+                    await check_usable(fuzzed_gateway, response)
             await socket.send(json.dumps({"type": "response.create", "model": "m", "input": "still there?"}))
             assert (await _websocket_answer(socket))["status"] == "completed"
 
-    await fuzz(gateway, 30, case)
+    await run_fuzz_cases(fuzzed_gateway, 30, case)
 
 
 async def _websocket_answer(socket):
@@ -93,12 +95,12 @@ async def _websocket_answer(socket):
     return response_from(events)
 
 
-async def test_paths_queries_and_headers(gateway, engine, fuzz):
+async def test_paths_queries_and_headers(fuzzed_gateway, raw_engine, run_fuzz_cases):
     async def case(rng, shown):
         template = rng.choice(list(STANDALONE))
         methods = [method for method in STANDALONE[template] if method != "WEBSOCKET"]
         method = rng.choice(methods * 8 + ["GET", "POST", "PUT", "DELETE", "OPTIONS", "HEAD", "PATCH"])
-        names = await _names(gateway, template, rng)
+        names = await _names(fuzzed_gateway, template, rng)
         names = {key: _escaped(rng.text(name) if rng.chance(0.3) else name) for key, name in names.items()}
         query = "&".join(f"{key}={_query_value(rng, QUERY[key])}" for key in rng.some(list(QUERY), 3))
         coding, body = rng.choice(list(CODINGS)), b'{"model":"m","input":"hi","items":[],"metadata":{}}'
@@ -106,13 +108,13 @@ async def test_paths_queries_and_headers(gateway, engine, fuzz):
         headers = {"content-encoding": coding} | {name: _header_value(rng) for name in rng.some(HEADERS, 2)}
         shown += method, template.replace(":path", "").format(**names) + f"?{query}", headers
         shown.append(body := rng.damaged(body) if rng.chance(0.3) else body)
-        with engine.sending({path: Bytes([b"{}"]) for path in ROUTES if path == template}):
-            reply = await gateway.request(*shown[:2], headers=headers, content=body)
+        with raw_engine.sending({path: Bytes([b"{}"]) for path in ROUTES if path == template}):
+            reply = await fuzzed_gateway.request(*shown[:2], headers=headers, content=body)
         assert reply.status_code < 500, reply.text
         if reply.status_code >= 400 and method != "HEAD":
             check_error(reply.json()["error"])
 
-    await fuzz(gateway, 150, case)
+    await run_fuzz_cases(fuzzed_gateway, 150, case)
 
 
 async def _names(gateway, template, rng):
@@ -138,7 +140,7 @@ def _header_value(rng):
     return bytes(byte for byte in value if byte >= 32 and byte != 127).strip()
 
 
-async def test_passthrough(gateway, engine, fuzz):
+async def test_passthrough(fuzzed_gateway, raw_engine, run_fuzz_cases):
     chat = {"model": "m", "messages": [user("hi")], "prompt": "hi", "stream": True, "stream_options": {}}
     chat |= {"prompt_cache_key": "k", "cache_salt": "s", "priority": 0}
     form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
@@ -148,7 +150,10 @@ async def test_passthrough(gateway, engine, fuzz):
         is_form = ROUTES[path].form
         shown += path, rng.damaged(form * rng.randint(1, 2)) if is_form else rng.encoded(rng.mutated(chat))
         headers = {"content-type": "multipart/form-data; boundary=b" if is_form else "application/json"}
-        with engine.sending({path: Bytes([b'{"passed":true}'])}):
-            assert answer_in(await gateway.post(path, content=shown[1], headers=headers)) in (None, {"passed": True})
+        with raw_engine.sending({path: Bytes([b'{"passed":true}'])}):
+            assert answer_in(await fuzzed_gateway.post(path, content=shown[1], headers=headers)) in (
+                None,
+                {"passed": True},
+            )
 
-    await fuzz(gateway, 100, case)
+    await run_fuzz_cases(fuzzed_gateway, 100, case)

@@ -5,11 +5,11 @@ import threading
 
 from proxy.history import history
 from proxy.translation.entries import Said
-from tests.support.api_calls import chain, noise
+from tests.support.api_calls import create_chain, incompressible_text
 from tests.support.client import after, text_of, user
 from tests.support.engine import Answer
 from tests.support.processes import until
-from tests.support.store_spies import record_trips
+from tests.support.store_spies import record_store_calls
 
 
 async def texts_listed(gateway, response, limit=2):
@@ -26,21 +26,23 @@ def rows_walked(trips):
     return sum(rows for name, rows in trips if name == "walk")
 
 
-async def test_a_listing_that_is_larger_than_the_cache_is_read_once_for_all_its_pages(replica):
-    gateway, asked = await replica(cache_size=8000), [noise(step, 2000) for step in range(6)]
-    turns = await chain(gateway, *asked)
-    trips = record_trips(gateway)
+async def test_a_listing_that_is_larger_than_the_cache_is_read_once_for_all_its_pages(start_asgi_gateway):
+    gateway, asked = await start_asgi_gateway(cache_size=8000), [incompressible_text(step, 2000) for step in range(6)]
+    turns = await create_chain(gateway, *asked)
+    trips = record_store_calls(gateway)
     assert ((await texts_listed(gateway, turns[-1]))[::2], rows_walked(trips)) == (asked, 6)
 
 
-async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_has_an_output(replica, engine):
-    gateway, gate = await replica(), threading.Event()
-    turns = await chain(gateway, "a", "b")
-    engine.will(Answer([gate, "late"]))
+async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_has_an_output(
+    start_asgi_gateway, engine
+):
+    gateway, resume = await start_asgi_gateway(), threading.Event()
+    turns = await create_chain(gateway, "a", "b")
+    engine.will(Answer([resume, "late"]))
     running = await gateway.create(input="c", background=True, **after(turns[-1]))
-    trips = record_trips(gateway)
+    trips = record_store_calls(gateway)
     assert (await texts_listed(gateway, running), rows_walked(trips)) == (["a", "ok", "b", "ok", "c"], 3)
-    gate.set()
+    resume.set()
 
     async def has_finished():
         return (response := await gateway.retrieve(running))["status"] == "completed" and text_of(response)
@@ -49,12 +51,16 @@ async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_h
     assert (await texts_listed(gateway, await gateway.create(input="d", **after(running))))[-3:] == ["c", "late", "d"]
 
 
-async def test_an_idle_worker_forgets_prompts(replica, monkeypatch):
+async def test_an_idle_worker_forgets_prompts(start_asgi_gateway, monkeypatch):
     def holds(text):
         return any(type(thing) is Said and thing.pieces == [text] for thing in gc.get_objects())
 
     monkeypatch.setattr(history, "_CACHE_SECONDS", 0.5)
-    gateway, replayed, chained = await replica(), noise("replayed", 9000), noise("chained", 100)
+    gateway, replayed, chained = (
+        await start_asgi_gateway(),
+        incompressible_text("replayed", 9000),
+        incompressible_text("chained", 100),
+    )
     await gateway.create(input=[user(replayed)], store=False)
-    await chain(gateway, chained, "b")
+    await create_chain(gateway, chained, "b")
     await until(lambda: gc.collect() >= 0 and not (holds(replayed) or holds(chained)))

@@ -11,7 +11,8 @@ SECRET = "a private thought"
 
 
 @pytest.fixture
-async def sealed(gateway, engine):
+async def sealed_reasoning(gateway, engine):
+    """The `encrypted_content` of a reasoning item whose text is SECRET."""
     engine.will(Answer([thought(SECRET), "A"]))
     item = (await gateway.create(input="a", store=False))["output"][0]
     assert item["summary"][0]["text"] == item["content"][0]["text"] == SECRET
@@ -24,21 +25,21 @@ async def replayed(client, engine, blob):
     return engine.last["messages"][1]["reasoning_content"]
 
 
-async def test_sealed_reasoning_opens_for_its_tenant_alone(gateway, engine, sealed):
-    assert SECRET.encode() not in base64.b64decode(sealed.rpartition(".")[2])
-    assert await replayed(gateway, engine, sealed) == SECRET
-    assert await replayed(gateway.with_key("another"), engine, sealed) == "gist"
+async def test_sealed_reasoning_opens_for_its_tenant_alone(gateway, engine, sealed_reasoning):
+    assert SECRET.encode() not in base64.b64decode(sealed_reasoning.rpartition(".")[2])
+    assert await replayed(gateway, engine, sealed_reasoning) == SECRET
+    assert await replayed(gateway.with_key("another"), engine, sealed_reasoning) == "gist"
 
 
-async def test_a_damaged_seal_falls_back_to_the_readable_text(gateway, engine, sealed):
-    head = sealed.rpartition(".")[0]
-    flipped = sealed[:-9] + ("A" if sealed[-9] != "A" else "B") + sealed[-8:]
-    for blob in (flipped, sealed[:-8], f"{head}.", f"{head}.é", "rg1.0123456789abcdef.AAAA", "gAAAAforeign"):
+async def test_a_damaged_seal_falls_back_to_the_readable_text(gateway, engine, sealed_reasoning):
+    head = sealed_reasoning.rpartition(".")[0]
+    flipped = sealed_reasoning[:-9] + ("A" if sealed_reasoning[-9] != "A" else "B") + sealed_reasoning[-8:]
+    for blob in (flipped, sealed_reasoning[:-8], f"{head}.", f"{head}.é", "rg1.0123456789abcdef.AAAA", "gAAAAforeign"):
         assert await replayed(gateway, engine, blob) == "gist"
 
 
-async def test_sealed_reasoning_cannot_pass_for_a_compaction(gateway, sealed):
-    error = await gateway.refused(input=[{"type": "compaction", "encrypted_content": sealed}, user("b")])
+async def test_sealed_reasoning_cannot_pass_for_a_compaction(gateway, sealed_reasoning):
+    error = await gateway.refused(input=[{"type": "compaction", "encrypted_content": sealed_reasoning}, user("b")])
     assert error["code"] == "invalid_encrypted_content"
 
 

@@ -21,11 +21,11 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
 
 
-async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(watched, engine):
-    watched.headers["x-request-id"] = "one-line"
-    reply = await watched.ask(input="a")
+async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(observed_gateway, engine):
+    observed_gateway.headers["x-request-id"] = "one-line"
+    reply = await observed_gateway.ask(input="a")
     assert reply.headers["x-request-id"] == engine.headers[-1]["x-request-id"] == "one-line"
-    assert watched.lines("one-line") == [
+    assert observed_gateway.lines("one-line") == [
         {
             "time": ANY,
             "level": "info",
@@ -47,28 +47,28 @@ async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(watche
     ]
 
 
-async def test_every_transport_logs_each_turn_once(watched):
-    watched.headers["x-request-id"] = "each"
-    await watched.stream_to_end(input="a")
-    await watched.stream_to_end(input="a", background=True)
-    await watched.post("/v1/chat/completions", json={"model": "m", "messages": [user("a")]})
-    headers = {name: watched.headers[name] for name in ("authorization", "x-request-id")}
-    async with connect(f"ws{watched.url[4:]}/v1/responses", additional_headers=headers, proxy=None) as socket:
+async def test_every_transport_logs_each_turn_once(observed_gateway):
+    observed_gateway.headers["x-request-id"] = "each"
+    await observed_gateway.stream_to_end(input="a")
+    await observed_gateway.stream_to_end(input="a", background=True)
+    await observed_gateway.post("/v1/chat/completions", json={"model": "m", "messages": [user("a")]})
+    headers = {name: observed_gateway.headers[name] for name in ("authorization", "x-request-id")}
+    async with connect(f"ws{observed_gateway.url[4:]}/v1/responses", additional_headers=headers, proxy=None) as socket:
         for _ in range(2):
             await socket.send(json.dumps({"type": "response.create", "model": "m", "input": "a"}))
             while json.loads(await socket.recv())["type"] != "response.completed":
                 pass
-    await until(lambda: len(watched.lines("each")) >= 5)
-    transports = sorted(line["transport"] for line in watched.lines("each"))
+    await until(lambda: len(observed_gateway.lines("each")) >= 5)
+    transports = sorted(line["transport"] for line in observed_gateway.lines("each"))
     assert transports == ["background", "passthrough", "sse", "websocket", "websocket"]
 
 
-async def test_a_refusal_is_one_line_whether_or_not_it_had_become_a_turn(watched):
-    watched.headers["x-request-id"] = "refusal"
-    await watched.refused(input="a", temperature="hot")
-    await watched.refused(input="a", previous_response_id="resp_unknown")
-    await watched.post("/v1/responses", headers={"authorization": "Bearer wrong"})
-    assert [(line["message"], line["error"]) for line in watched.lines("refusal")] == [
+async def test_a_refusal_is_one_line_whether_or_not_it_had_become_a_turn(observed_gateway):
+    observed_gateway.headers["x-request-id"] = "refusal"
+    await observed_gateway.refused(input="a", temperature="hot")
+    await observed_gateway.refused(input="a", previous_response_id="resp_unknown")
+    await observed_gateway.post("/v1/responses", headers={"authorization": "Bearer wrong"})
+    assert [(line["message"], line["error"]) for line in observed_gateway.lines("refusal")] == [
         ("refused", "invalid_value"),
         ("turn", "previous_response_not_found"),
         ("refused", "invalid_api_key"),
@@ -76,10 +76,10 @@ async def test_a_refusal_is_one_line_whether_or_not_it_had_become_a_turn(watched
 
 
 @pytest.mark.parametrize("given", ['a b", "level": "forged', "x" * 129, ""])
-async def test_an_unfit_request_id_is_replaced(watched, given):
-    watched.headers["x-request-id"] = given
-    made = (await watched.ask(input="a")).headers["x-request-id"]
-    assert re.fullmatch("req_[0-9a-f]{24}", made) and len(watched.lines(made)) == 1
+async def test_an_unfit_request_id_is_replaced(observed_gateway, given):
+    observed_gateway.headers["x-request-id"] = given
+    made = (await observed_gateway.ask(input="a")).headers["x-request-id"]
+    assert re.fullmatch("req_[0-9a-f]{24}", made) and len(observed_gateway.lines(made)) == 1
 
 
 async def test_a_terminal_gets_a_readable_line(engine, tmp_path):
@@ -105,10 +105,10 @@ async def test_a_terminal_gets_a_readable_line(engine, tmp_path):
     assert (fields["response_id"], fields["status"], fields["output_tokens"]) == (response["id"], "completed", "5")
 
 
-async def test_the_span_stands_between_the_caller_and_the_engine(watched, engine):
-    watched.headers.update({"x-request-id": "traced", "traceparent": TRACEPARENT, "tracestate": "shop=1"})
-    response = await watched.stream_to_end(input="a")
-    span, attributes = await watched.span("traced")
+async def test_the_span_stands_between_the_caller_and_the_engine(observed_gateway, engine):
+    observed_gateway.headers.update({"x-request-id": "traced", "traceparent": TRACEPARENT, "tracestate": "shop=1"})
+    response = await observed_gateway.stream_to_end(input="a")
+    span, attributes = await observed_gateway.span("traced")
     assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == ("chat m", TRACE, PARENT)
     assert engine.headers[-1]["traceparent"] == f"00-{TRACE}-{span.span_id.hex()}-01"
     assert engine.headers[-1]["tracestate"] == "shop=1"
@@ -121,17 +121,19 @@ async def test_the_span_stands_between_the_caller_and_the_engine(watched, engine
     }.items() <= attributes.items()
 
 
-async def test_a_failed_turn_is_a_warning_and_an_error_span(watched, engine):
-    watched.headers.update({"x-request-id": "failing", "traceparent": "nonsense"})
+async def test_a_failed_turn_is_a_warning_and_an_error_span(observed_gateway, engine):
+    observed_gateway.headers.update({"x-request-id": "failing", "traceparent": "nonsense"})
     engine.will(Answer(["a", PADDING, RESET]))
-    await watched.stream_to_end(input="a")
-    span, attributes = await watched.span("failing")
+    await observed_gateway.stream_to_end(input="a")
+    span, attributes = await observed_gateway.span("failing")
     assert (span.status.code, attributes["error.type"]) == (span.status.STATUS_CODE_ERROR, "engine_error")
-    assert [(line["level"], line["error"]) for line in watched.lines("failing")] == [("warning", "engine_error")]
+    assert [(line["level"], line["error"]) for line in observed_gateway.lines("failing")] == [
+        ("warning", "engine_error")
+    ]
 
 
-async def test_a_collector_that_refuses_is_logged_and_costs_no_turn(launch, engine):
-    client = launch("--otlp-endpoint", f"{engine.url}/no-collector", env={"OTEL_BSP_SCHEDULE_DELAY": "20"})
+async def test_a_collector_that_refuses_is_logged_and_costs_no_turn(start_gateway, engine):
+    client = start_gateway("--otlp-endpoint", f"{engine.url}/no-collector", env={"OTEL_BSP_SCHEDULE_DELAY": "20"})
     await client.create(input="a")
     await until(lambda: re.search('"level":"error".*export', client.server.log))
 
@@ -143,21 +145,25 @@ async def test_traceparent_reaches_the_engine_with_tracing_off(gateway, engine):
     assert [headers["traceparent"] for headers in engine.headers] == [TRACEPARENT] * 2
 
 
-async def test_no_prompt_or_key_is_in_any_of_them(watched, engine):
+async def test_no_prompt_or_key_is_in_any_of_them(observed_gateway, engine):
     private = "private-words"
     quoting = {"error": {"message": f"{private} {ENGINE_KEY}", "code": private, "type": private}}
     engine.will(Answer([thought(private), private, call(private, {private: private})]))
     engine.will(Refusal(400, quoting), Refusal(500, quoting), Answer([private.encode().join([b"data: ", b"\n\n"])]))
     asked = {"input": private, "instructions": private, "user": private, "metadata": {private: private}}
-    await watched.stream_to_end(tools=[WEATHER | {"name": private}], **asked)
-    await watched.ask(**asked)
-    await watched.post("/v1/chat/completions", params={"key": private}, json={"messages": [user(private)]})
-    await watched.ask(stream=True, **asked)
-    await watched.refused(input=[{"type": private}], model=private, previous_response_id=private)
-    await watched.post("/v1/responses", content=f"{{{private}")
-    await watched.with_key(private).refused(401, input="a")
-    watched.headers["x-request-id"] = "last"
-    await watched.create(input="a")
-    await watched.span("last")
-    seen = watched.server.log + await watched.scrape() + b"".join(watched.exports).decode("latin-1")
+    await observed_gateway.stream_to_end(tools=[WEATHER | {"name": private}], **asked)
+    await observed_gateway.ask(**asked)
+    await observed_gateway.post("/v1/chat/completions", params={"key": private}, json={"messages": [user(private)]})
+    await observed_gateway.ask(stream=True, **asked)
+    await observed_gateway.refused(input=[{"type": private}], model=private, previous_response_id=private)
+    await observed_gateway.post("/v1/responses", content=f"{{{private}")
+    await observed_gateway.with_key(private).refused(401, input="a")
+    observed_gateway.headers["x-request-id"] = "last"
+    await observed_gateway.create(input="a")
+    await observed_gateway.span("last")
+    seen = (
+        observed_gateway.server.log
+        + await observed_gateway.scrape()
+        + b"".join(observed_gateway.exports).decode("latin-1")
+    )
     assert [secret for secret in (private, CALLER_KEY, ENGINE_KEY) if secret in seen] == []

@@ -8,14 +8,14 @@ import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from tests.support.api_calls import chat
-from tests.support.chain_traffic import Traffic, count_turns
+from tests.support.api_calls import post_chat
+from tests.support.chain_traffic import ChainTraffic, count_turns
 from tests.support.client import text_of
 from tests.support.engine import Answer
-from tests.support.polling import answers, finished
+from tests.support.polling import wait_for_status, wait_until_finished
 from tests.support.processes import until
-from tests.support.streams import begun
-from tests.support.websocket import last_frame, send_turn, socket_to
+from tests.support.streams import start_stream
+from tests.support.websocket import last_frame, open_websocket, send_turn
 
 
 async def exited(client):
@@ -34,37 +34,39 @@ async def refusing(client):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("in_time", [True, False], ids=["finished", "ended"])
-async def test_sigterm_finishes_work_or_ends_it_with_a_terminal_event(launch, front, engine, gate, workers, in_time):
-    gateway = launch("--workers", workers, "--drain-delay", 0, "--drain-timeout", 60 if in_time else 1)
-    engine.default = Answer(["one", gate, " two"])
-    async with socket_to(gateway) as socket:
+async def test_sigterm_finishes_work_or_ends_it_with_a_terminal_event(
+    start_gateway, serve_gateway, engine, resume_event, workers, in_time
+):
+    gateway = start_gateway("--workers", workers, "--drain-delay", 0, "--drain-timeout", 60 if in_time else 1)
+    engine.default = Answer(["one", resume_event, " two"])
+    async with open_websocket(gateway) as socket:
         await send_turn(socket, input="a")
         background = await gateway.create(input="a", background=True)
-        rest = await begun(gateway, input="a")
+        rest = await start_stream(gateway, input="a")
         whole = asyncio.create_task(gateway.ask(input="a"))
-        passed = asyncio.create_task(chat(gateway, stream=True))
+        passed = asyncio.create_task(post_chat(gateway, stream=True))
         await until(lambda: len(engine.requests) == 5)
         gateway.server.process.send_signal(signal.SIGTERM)
         if in_time:
-            await answers(gateway, "/ready", 503)
+            await wait_for_status(gateway, "/ready", 503)
             await refusing(gateway)
-            gate.set()
+            resume_event.set()
         responses = [(await last_frame(socket))["response"], await rest()]
     assert (await whole).status_code == (200 if in_time else 503)
     assert ("[DONE]" if in_time else "shutting_down") in (await passed).text
     assert await exited(gateway) in (0, -signal.SIGTERM)
-    successor = await front(engine)
-    for response in (*responses, await finished(successor, background)):
+    successor = await serve_gateway(engine)
+    for response in (*responses, await wait_until_finished(successor, background)):
         assert (response["status"], text_of(response)) == (("completed", "one two") if in_time else ("failed", "one"))
         assert await successor.retrieve(response) == response
 
 
-async def test_a_draining_replica_sends_its_clients_elsewhere(launch, engine, gate):
+async def test_a_draining_replica_sends_its_clients_elsewhere(start_gateway, engine, resume_event):
     """A balancer of TCP connections can move a client only when it connects again."""
-    gateway = launch("--drain-delay", 0)
-    engine.will(Answer(["one", gate]))
-    rest = await begun(gateway, input="keeps it draining")
-    async with socket_to(gateway) as idle, httpx.AsyncClient(base_url=gateway.url, trust_env=False) as pooled:
+    gateway = start_gateway("--drain-delay", 0)
+    engine.will(Answer(["one", resume_event]))
+    rest = await start_stream(gateway, input="keeps it draining")
+    async with open_websocket(gateway) as idle, httpx.AsyncClient(base_url=gateway.url, trust_env=False) as pooled:
         gateway.server.process.send_signal(signal.SIGTERM)
         await refusing(gateway)
         reply = await pooled.post("/v1/responses", json={"model": "m", "input": "a"})
@@ -73,22 +75,22 @@ async def test_a_draining_replica_sends_its_clients_elsewhere(launch, engine, ga
         assert (await last_frame(idle))["status"] == 503
         with pytest.raises(ConnectionClosed, match="1012"):
             await asyncio.wait_for(idle.recv(), 15)
-    gate.set()
+    resume_event.set()
     assert (await rest())["status"] == "completed"
 
 
-async def test_a_rolling_restart_fails_no_request(launch, engine, redis):
+async def test_a_rolling_restart_fails_no_request(start_gateway, engine, durable_redis):
     engine.default = count_turns
-    replicas = [launch("--drain-delay", 5, store=redis.url) for _ in range(2)]
+    replicas = [start_gateway("--drain-delay", 5, store=durable_redis.url) for _ in range(2)]
     in_rotation = list(replicas)
-    async with Traffic(lambda number: in_rotation[number % len(in_rotation)]) as traffic:
+    async with ChainTraffic(lambda number: in_rotation[number % len(in_rotation)]) as traffic:
         for replica in replicas:
             replica.server.process.send_signal(signal.SIGTERM)
-            await answers(replica, "/ready", 503)  # As a balancer does, traffic leaves only when it sees this.
+            await wait_for_status(replica, "/ready", 503)  # As a balancer does, traffic leaves only when it sees this.
             in_rotation.remove(replica)
             await exited(replica)
             await asyncio.to_thread(replica.server.start)
-            await answers(replica, "/ready", 200)
+            await wait_for_status(replica, "/ready", 200)
             in_rotation.append(replica)
             await traffic.advances()
     assert not traffic.failures

@@ -10,12 +10,13 @@ import pytest
 from tests.support.client import Client
 from tests.support.engine import Answer, ScriptedEngine
 from tests.support.processes import GatewayServer, until
-from tests.support.websocket import last_frame, send_turn, socket_to
+from tests.support.websocket import last_frame, open_websocket, send_turn
 
 
 @pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("impatient")
+def short_timeout_server(tmp_path_factory):
+    """A gateway process that waits one second for a client. Its `engine` is its own."""
+    folder = tmp_path_factory.mktemp("short-timeout")
     with ScriptedEngine() as engine:
         flags = ("--upstream", engine.url, "--store", f"sqlite:///{folder}/store.db", "--client-timeout", 1)
         with GatewayServer(folder, *flags) as server:
@@ -39,8 +40,8 @@ def head(path, length):
     ],
     ids=["nothing", "head", "second head", "no body", "dripping body", "unwanted body"],
 )
-async def test_a_slow_sender_is_dropped(impatient, opening, drip, answer):
-    reader, writer = await asyncio.open_connection("127.0.0.1", impatient.port)
+async def test_a_slow_sender_is_dropped(short_timeout_server, opening, drip, answer):
+    reader, writer = await asyncio.open_connection("127.0.0.1", short_timeout_server.port)
     writer.write(opening)
     received = b""
     with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -53,8 +54,8 @@ async def test_a_slow_sender_is_dropped(impatient, opening, drip, answer):
     assert received[:12] == answer
 
 
-async def test_a_requests_head_is_bounded(impatient):
-    reader, writer = await asyncio.open_connection("127.0.0.1", impatient.port)
+async def test_a_requests_head_is_bounded(short_timeout_server):
+    reader, writer = await asyncio.open_connection("127.0.0.1", short_timeout_server.port)
     writer.write(b"GET /health HTTP/1.1\r\nX-Large: %b\r\n\r\n" % (b"a" * 4_000_000))
     with contextlib.closing(writer), contextlib.suppress(ConnectionError):
         assert not (await reader.read(100)).startswith(b"HTTP/1.1 200")
@@ -67,33 +68,33 @@ FLOOD = Answer(["x" * 10_000] * 20_000)
 @pytest.mark.parametrize(
     ("path", "pipelined"), [("/v1/responses", False), ("/v1/chat/completions", False), ("/v1/responses", True)]
 )
-async def test_a_stalled_reader_holds_back_the_engine_and_is_dropped(impatient, path, pipelined):
-    (engine := impatient.engine).reset()
+async def test_a_stalled_reader_holds_back_the_engine_and_is_dropped(short_timeout_server, path, pipelined):
+    (engine := short_timeout_server.engine).reset()
     engine.will(FLOOD)
     body = json.dumps({"model": "m", "stream": True, "input": "a", "messages": []}).encode()
-    with socket.create_connection(("127.0.0.1", impatient.port)) as stalled:
+    with socket.create_connection(("127.0.0.1", short_timeout_server.port)) as stalled:
         stalled.sendall(head(path, len(body)) + body)
         if pipelined:
             await asyncio.sleep(0.8)
             with contextlib.suppress(ConnectionError):  # A slow machine gets here after the drop.
                 stalled.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         await until(lambda: engine.abandoned)
-    await Client(impatient.url).create(input="a")
+    await Client(short_timeout_server.url).create(input="a")
 
 
-async def test_a_stalled_websocket_reader_is_dropped(impatient):
-    (engine := impatient.engine).reset()
+async def test_a_stalled_websocket_reader_is_dropped(short_timeout_server):
+    (engine := short_timeout_server.engine).reset()
     engine.will(FLOOD)
-    async with socket_to(Client(impatient.url), close_timeout=0) as stalled:
+    async with open_websocket(Client(short_timeout_server.url), close_timeout=0) as stalled:
         stalled.transport.pause_reading()
         await send_turn(stalled, input="a")
         await until(lambda: engine.abandoned)
 
 
-async def test_a_quiet_client_is_not_a_stalled_one(impatient):
-    impatient.engine.reset()
-    impatient.engine.will(Answer([1.5, "late"]))
-    async with socket_to(client := Client(impatient.url)) as idle:
+async def test_a_quiet_client_is_not_a_stalled_one(short_timeout_server):
+    short_timeout_server.engine.reset()
+    short_timeout_server.engine.will(Answer([1.5, "late"]))
+    async with open_websocket(client := Client(short_timeout_server.url)) as idle:
         await client.create(input="a")
         await send_turn(idle, input="a")
         assert (await last_frame(idle))["type"] == "response.completed"

@@ -12,8 +12,8 @@ from proxy.store.records import FORMAT_VERSION
 from tests.store.write_sample import LONG_INPUT, SECRET
 from tests.support import raw_store
 from tests.support.client import after, function_output, text_of, user
-from tests.support.polling import finished
-from tests.support.streams import stream_of
+from tests.support.polling import wait_until_finished
+from tests.support.streams import stream_path
 
 
 def into_sqlite(url, sample, expires):
@@ -36,7 +36,7 @@ def into_redis(url, sample, expires):
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def held(request, store_url):
+def stored_sample(request, store_url):
     """Fills the store, without the gateway's own code. Returns what clients were given at the time."""
     sample = json.loads((Path(__file__).parent / "samples" / f"format_{request.param}.json").read_text())
     for record in (*sample["rows"], *sample["logs"]):
@@ -45,11 +45,11 @@ def held(request, store_url):
     return sample["held"]
 
 
-async def test_its_chains_are_retrieved_and_continued(held, replica, engine):
-    gateway, (root, leaf) = await replica(), held["responses"]
+async def test_its_chains_are_retrieved_and_continued(stored_sample, start_asgi_gateway, engine):
+    gateway, (root, leaf) = await start_asgi_gateway(), stored_sample["responses"]
     for response in (root, leaf):
         assert (await gateway.retrieve(response)).items() >= response.items()
-    assert (await gateway.get(f"/v1/responses/{held['erased']}")).status_code == 404
+    assert (await gateway.get(f"/v1/responses/{stored_sample['erased']}")).status_code == 404
     await gateway.create(input=[function_output("call_1", "rain")], **after(root))
     opening, called, result = engine.last["messages"]
     assert opening["content"].endswith("Shared summary.\n\nWeather?")
@@ -58,36 +58,36 @@ async def test_its_chains_are_retrieved_and_continued(held, replica, engine):
     assert engine.said[-3:] == [("user", "Thanks."), ("assistant", "ok"), ("user", "More.")]
 
 
-async def test_its_replays_are_continued_and_referred_to(held, replica, engine):
-    gateway, replay = await replica(), held["replay"]
+async def test_its_replays_are_continued_and_referred_to(stored_sample, start_asgi_gateway, engine):
+    gateway, replay = await start_asgi_gateway(), stored_sample["replay"]
     await gateway.create(input=[user("More."), {"id": replay["output"][0]["id"]}, user("End.")], **after(replay))
     assert [text for _, text in engine.said] == [LONG_INPUT, "Referred to.", "More.", "Referred to.", "End."]
 
 
-async def test_its_conversations_are_listed_and_continued(held, replica, engine):
-    gateway, path = await replica(), f"/v1/conversations/{held['conversation']['id']}"
-    assert await gateway.ok("GET", path) == held["conversation"]
-    assert (await gateway.ok("GET", f"{path}/items?order=asc"))["data"] == held["items"]
-    await gateway.create(input="More.", conversation=held["conversation"]["id"])
+async def test_its_conversations_are_listed_and_continued(stored_sample, start_asgi_gateway, engine):
+    gateway, path = await start_asgi_gateway(), f"/v1/conversations/{stored_sample['conversation']['id']}"
+    assert await gateway.ok("GET", path) == stored_sample["conversation"]
+    assert (await gateway.ok("GET", f"{path}/items?order=asc"))["data"] == stored_sample["items"]
+    await gateway.create(input="More.", conversation=stored_sample["conversation"]["id"])
     assert engine.said == [("user", "Kept.\n\nHello."), ("assistant", "ok"), ("user", "More.")]
 
 
-async def test_its_logs_are_streamed_and_its_orphans_restarted(held, replica, engine):
-    gateway = await replica()
-    assert await gateway.all_events(stream_of(held["events"][0]["response"])) == held["events"]
-    assert text_of(await finished(gateway, {"id": held["unfinished"]})) == "ok"
+async def test_its_logs_are_streamed_and_its_orphans_restarted(stored_sample, start_asgi_gateway, engine):
+    gateway = await start_asgi_gateway()
+    assert await gateway.all_events(stream_path(stored_sample["events"][0]["response"])) == stored_sample["events"]
+    assert text_of(await wait_until_finished(gateway, {"id": stored_sample["unfinished"]})) == "ok"
     assert engine.said == [("user", "Orphan.")]
 
 
-async def test_the_compaction_items_that_clients_hold_still_open(held, replica, engine):
-    gateway = await replica(secret=[SECRET])
-    for summary, items in held["compactions"].items():
+async def test_the_compaction_items_that_clients_hold_still_open(stored_sample, start_asgi_gateway, engine):
+    gateway = await start_asgi_gateway(secret=[SECRET])
+    for summary, items in stored_sample["compactions"].items():
         await gateway.create(input=[*items, user("More.")], store=False)
         assert summary in engine.said[0][1]
 
 
-async def test_a_record_from_a_later_release_is_an_error_that_says_so(replica, backend, store_url):
-    gateway = await replica()
+async def test_a_record_from_a_later_release_is_an_error_that_says_so(start_asgi_gateway, backend, store_url):
+    gateway = await start_asgi_gateway()
     response = await gateway.create(input="a")
     ((tree, key),) = raw_store.contents(store_url)
     later = bytes([FORMAT_VERSION + 1, 0]) + b"{}"

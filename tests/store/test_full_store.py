@@ -25,8 +25,8 @@ async def full(gateway, url):
         await writer.run(lambda db: db.execute("PRAGMA max_page_count = 1000000").fetchall())
 
 
-async def test_a_full_store(replica, store_url):
-    gateway = await replica()
+async def test_a_full_store(start_asgi_gateway, store_url):
+    gateway = await start_asgi_gateway()
     kept, spare = await gateway.create(input="a"), await gateway.create(input="b", instructions="Rule. " * 200)
     conversation = await gateway.ok("POST", "/v1/conversations", json={"items": [user("a"), user("b")]})
     path = f"/v1/conversations/{conversation['id']}"

@@ -57,33 +57,35 @@ async def test_an_operators_secrets_rotate_and_never_enter_the_store(backend):
     assert await backend.read([("secrets", name) for name in ("current", before.current, during.current)]) == [None] * 3
 
 
-async def test_a_secret_that_the_store_lost_is_written_back(replica, backend, engine, store_url):
-    veteran = await replica()
+async def test_a_secret_that_the_store_lost_is_written_back(start_asgi_gateway, backend, engine, store_url):
+    veteran = await start_asgi_gateway()
     items = await compacted(veteran, engine)
     raw_store.lose(store_url, tree="secrets")
     await keyring(backend).sync()  # A newcomer gets there first, with a secret of its own.
     await veteran.ok("GET", "/ready")
     await veteran.store.keyring.sync()
-    for gateway in (await replica(), await replica(secret=[NEW])):
+    for gateway in (await start_asgi_gateway(), await start_asgi_gateway(secret=[NEW])):
         await gateway.create(input=[*items, user("c")])
         assert "The summary." in engine.said[0][1]
 
 
-async def test_reasoning_opens_on_another_replica_and_otherwise_falls_back_to_its_text(replica, engine):
+async def test_reasoning_opens_on_another_replica_and_otherwise_falls_back_to_its_text(start_asgi_gateway, engine):
     engine.will(Answer([thought("sealed"), "ok"]))
-    reasoning, message = (await (await replica(secret=[OLD])).create(input="a", store=False))["output"]
+    reasoning, message = (await (await start_asgi_gateway(secret=[OLD])).create(input="a", store=False))["output"]
     readable = {"content": None, "summary": [{"type": "summary_text", "text": "readable"}]}
     for secret, text in ((OLD, "sealed"), (NEW, "readable")):
-        await (await replica(secret=[secret])).create(input=[user("a"), reasoning | readable, message, user("b")])
+        await (await start_asgi_gateway(secret=[secret])).create(
+            input=[user("a"), reasoning | readable, message, user("b")]
+        )
         assert engine.last["messages"][1]["reasoning"] == text
 
 
-async def test_a_compaction_that_cannot_be_opened_is_a_400_or_a_503_while_the_store_is_away(replica, engine):
-    gateway = await replica()
+async def test_a_compaction_that_cannot_be_opened_is_a_400_or_a_503_while_the_store_is_away(start_asgi_gateway, engine):
+    gateway = await start_asgi_gateway()
     items = [*await compacted(gateway, engine), user("c")]
     gateway.headers["authorization"] = "Bearer other-key"
     assert (await gateway.refused(input=items))["code"] == "invalid_encrypted_content"
-    cut_off = await replica(store="sqlite:////dev/null/store.db")
+    cut_off = await start_asgi_gateway(store="sqlite:////dev/null/store.db")
     assert (await cut_off.refused(503, input=items, store=False))["code"] == "store_unavailable"
     engine.will(Answer([thought("Hm."), "ok"]))
     assert "encrypted_content" not in (await cut_off.create(input="a", store=False))["output"][0]

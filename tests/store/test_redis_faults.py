@@ -9,30 +9,32 @@ from redis import Redis
 
 from proxy.store.backend import Put
 from proxy.store.store import open_backend
-from tests.support.api_calls import chat
-from tests.support.chain_traffic import Traffic, count_turns
+from tests.support.api_calls import post_chat
+from tests.support.chain_traffic import ChainTraffic, count_turns
 from tests.support.client import after, text_of
 from tests.support.engine import Answer
-from tests.support.polling import accepted, answers, finished
+from tests.support.polling import create_when_accepted, wait_for_status, wait_until_finished
 from tests.support.processes import RedisServer, until
 from tests.support.redis_deployments import PASSWORD, SENTINEL_PASSWORD, ClusterGroup, SentinelGroup
-from tests.support.streams import begun
+from tests.support.streams import start_stream
 
 
 @pytest.mark.parametrize("how", ["killed", "frozen"])
-async def test_an_outage_is_loud_spares_unstored_turns_and_heals(front, engine, redis, gate, how):
+async def test_an_outage_is_loud_spares_unstored_turns_and_heals(
+    serve_gateway, engine, durable_redis, resume_event, how
+):
     limited = {"team": {"keys": ["test-key"], "tokens_per_minute": 10**6}}
-    gateway = await front(engine, store=redis.url, tenant=limited)
+    gateway = await serve_gateway(engine, store=durable_redis.url, tenant=limited)
     first = await gateway.create(input="a")
     await gateway.create(input="warms the cache", **after(first))
-    engine.will(Answer(["doomed", gate]))
-    rest = await begun(gateway, input="b", **after(first))
-    redis.kill() if how == "killed" else redis.process.send_signal(signal.SIGSTOP)
-    gate.set()
+    engine.will(Answer(["doomed", resume_event]))
+    rest = await start_stream(gateway, input="b", **after(first))
+    durable_redis.kill() if how == "killed" else durable_redis.process.send_signal(signal.SIGSTOP)
+    resume_event.set()
     doomed, unstored, passed, *refused = await asyncio.gather(
         rest(),
         gateway.create(input="c", store=False),
-        chat(gateway),
+        post_chat(gateway),
         gateway.ask(input="d", **after(first)),
         gateway.ask(input="e", background=True),
         gateway.get(f"/v1/responses/{first['id']}"),
@@ -40,16 +42,16 @@ async def test_an_outage_is_loud_spares_unstored_turns_and_heals(front, engine, 
     )
     assert (doomed["status"], text_of(unstored), passed.status_code) == ("failed", "ok", 200)
     assert {(reply.status_code, reply.json()["error"]["code"]) for reply in refused} == {(503, "store_unavailable")}
-    redis.start() if how == "killed" else redis.process.send_signal(signal.SIGCONT)
-    await answers(gateway, "/ready", 200)
-    await accepted(gateway, input="f", **after(first))
+    durable_redis.start() if how == "killed" else durable_redis.process.send_signal(signal.SIGCONT)
+    await wait_for_status(gateway, "/ready", 200)
+    await create_when_accepted(gateway, input="f", **after(first))
     assert engine.said == [("user", "a"), ("assistant", "ok"), ("user", "f")]
 
 
-async def test_a_full_redis_fails_the_turn_and_still_reads_and_deletes(front, engine, redis):
-    gateway = await front(engine, store=redis.url)
+async def test_a_full_redis_fails_the_turn_and_still_reads_and_deletes(serve_gateway, engine, durable_redis):
+    gateway = await serve_gateway(engine, store=durable_redis.url)
     kept, unwanted = await gateway.create(input="a"), await gateway.create(input="b")
-    with Redis(port=redis.port) as admin:
+    with Redis(port=durable_redis.port) as admin:
         admin.config_set("maxmemory", 1)
         for body in ({}, after(kept), {"background": True}):
             assert (await gateway.refused(503, input="c", **body))["code"] == "store_full"
@@ -61,14 +63,14 @@ async def test_a_full_redis_fails_the_turn_and_still_reads_and_deletes(front, en
     await gateway.create(input="d", **after(kept))
 
 
-async def followed_from_another_replica(one, two, engine, gate):
+async def followed_from_another_replica(replica_a, replica_b, engine, resume_event):
     """Several, so that in a Cluster some lie on other nodes than the one that brings notices."""
-    gate.clear()
-    engine.will(*[Answer(["one", gate, " two"])] * 6)
-    responses = [await one.create(input="a", background=True) for _ in range(6)]
-    followers = [await begun(two, f"/v1/responses/{response['id']}?stream=true") for response in responses]
-    await two.ok("POST", f"/v1/responses/{responses[0]['id']}/cancel")
-    gate.set()
+    resume_event.clear()
+    engine.will(*[Answer(["one", resume_event, " two"])] * 6)
+    responses = [await replica_a.create(input="a", background=True) for _ in range(6)]
+    followers = [await start_stream(replica_b, f"/v1/responses/{response['id']}?stream=true") for response in responses]
+    await replica_b.ok("POST", f"/v1/responses/{responses[0]['id']}/cancel")
+    resume_event.set()
     return [text_of(await rest()) for rest in followers] == ["one", *["one two"] * 5]
 
 
@@ -77,12 +79,14 @@ async def followed_from_another_replica(one, two, engine, gate):
     [(SentinelGroup, signal.SIGKILL), (SentinelGroup, signal.SIGSTOP), (ClusterGroup, signal.SIGKILL)],
     ids=["sentinel-killed", "sentinel-frozen", "cluster-killed"],
 )
-async def test_a_failover_under_traffic_shortens_no_history(layout, fault, launch, engine, tmp_path, certificate, gate):
+async def test_a_failover_under_traffic_shortens_no_history(
+    layout, fault, start_gateway, engine, tmp_path, certificate, resume_event
+):
     engine.default = count_turns
     with layout(tmp_path, certificate) as group:
-        one, two = replicas = [launch(store=group.url) for _ in range(2)]
-        assert await followed_from_another_replica(one, two, engine, gate)
-        async with Traffic(lambda number: replicas[number % 2], chains=12) as traffic:
+        one, two = replicas = [start_gateway(store=group.url) for _ in range(2)]
+        assert await followed_from_another_replica(one, two, engine, resume_event)
+        async with ChainTraffic(lambda number: replicas[number % 2], chains=12) as traffic:
             assert not traffic.failures
             async with traffic.paused:  # Replication is asynchronous: what it has not carried yet is Redis's to lose.
                 await traffic.settles()
@@ -91,14 +95,16 @@ async def test_a_failover_under_traffic_shortens_no_history(layout, fault, launc
             await until(group.has_failed_over, 90)  # In a Cluster, it may be that no chain lies on that node.
             await traffic.advances()
         assert set(traffic.failures) <= {(503, "store_unavailable"), ("failed", "store_unavailable")}
-        assert await followed_from_another_replica(one, two, engine, gate)
+        assert await followed_from_another_replica(one, two, engine, resume_event)
         assert not any(word in replica.server.log for replica in replicas for word in ("Traceback", PASSWORD[:2]))
 
 
-async def test_a_planned_failover_moves_writes_before_the_old_primary_is_demoted(front, engine, tmp_path, certificate):
+async def test_a_planned_failover_moves_writes_before_the_old_primary_is_demoted(
+    serve_gateway, engine, tmp_path, certificate
+):
     """The old primary takes writes for some ten seconds more, and then discards them."""
     with SentinelGroup(tmp_path, certificate) as group:
-        gateway = await front(engine, store=group.url)
+        gateway = await serve_gateway(engine, store=group.url)
         await asyncio.gather(*(gateway.create(input="fills the pool") for _ in range(8)))
         group.replicated(group.primary, group.replica)
         group.ask(group.sentinels[0], "SENTINEL", "FAILOVER", "main", password=SENTINEL_PASSWORD)
@@ -114,13 +120,13 @@ async def test_a_planned_failover_moves_writes_before_the_old_primary_is_demoted
         await gateway.stop()
 
 
-async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failover(redis, tmp_path):
-    primary = redis
+async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failover(durable_redis, tmp_path):
+    primary = durable_redis
 
     async def ask_sentinel(_):
         return "127.0.0.1", primary.port
 
-    async with contextlib.aclosing(open_backend(f"redis+sentinel://127.0.0.1:{redis.port}/main")) as backend:
+    async with contextlib.aclosing(open_backend(f"redis+sentinel://127.0.0.1:{durable_redis.port}/main")) as backend:
         pool = backend.client.connection_pool
         pool.sentinel_manager.discover_master = ask_sentinel
         await backend.apply("tree", [Put("before")])
@@ -130,26 +136,28 @@ async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failo
             assert promoted.keys() == [b"rg:{tree}:after"]
 
 
-async def test_a_slot_that_is_moving_is_a_503_and_never_a_lost_chain(front, engine, tmp_path, certificate):
+async def test_a_slot_that_is_moving_is_a_503_and_never_a_lost_chain(serve_gateway, engine, tmp_path, certificate):
     with ClusterGroup(tmp_path, certificate) as group:
-        gateway = await front(engine, store=group.url)
+        gateway = await serve_gateway(engine, store=group.url)
         link = after(await gateway.create(input="a"))
         with group.moving_every_key():
             assert (await gateway.ask(input="b", **link)).status_code in (200, 503)
-        await accepted(gateway, input="c", **link)
+        await create_when_accepted(gateway, input="c", **link)
         assert engine.said == [("user", "a"), ("assistant", "ok"), ("user", "c")]
         await gateway.stop()
 
 
-async def test_a_cluster_spreads_turns_and_serves_conversations(front, engine, tmp_path, certificate):
+async def test_a_cluster_spreads_turns_and_serves_conversations(serve_gateway, engine, tmp_path, certificate):
     with ClusterGroup(tmp_path, certificate) as group:
-        gateway = await front(engine, store=group.url)
+        gateway = await serve_gateway(engine, store=group.url)
         made = [await gateway.create(input=str(number), instructions="Long. " * 200) for number in range(30)]
         assert all(group.ask(node, "DBSIZE") for node in group.primaries)
         references = [{"type": "item_reference", "id": response["output"][0]["id"]} for response in made]
         conversation = (await gateway.ok("POST", "/v1/conversations", json={}))["id"]
         asked = [*references, {"role": "user", "content": "all of them"}]
-        await finished(gateway, await gateway.create(input=asked, conversation=conversation, background=True))
+        await wait_until_finished(
+            gateway, await gateway.create(input=asked, conversation=conversation, background=True)
+        )
         for response in made:
             await gateway.ok("DELETE", f"/v1/responses/{response['id']}")
         await gateway.create(input="again", conversation=conversation)

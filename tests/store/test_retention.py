@@ -25,8 +25,8 @@ def test_expiry_rounds_up_to_a_tenth_of_the_retention(retention):
     assert expires % (retention * 100) == 0
 
 
-async def test_a_descendant_renews_its_ancestors_and_their_text_but_reading_renews_nothing(replica, engine):
-    brief, lasting = await replica(retention=4), await replica(retention=3600)
+async def test_a_descendant_renews_its_ancestors_and_their_text_but_reading_renews_nothing(start_asgi_gateway, engine):
+    brief, lasting = await start_asgi_gateway(retention=4), await start_asgi_gateway(retention=3600)
     root = await brief.create(input="a", instructions="Rule. " * 200)
     middle, fork = [await brief.create(input=text, **after(root)) for text in "bx"]
     leaf = await lasting.create(input="c", **after(middle))
@@ -38,8 +38,8 @@ async def test_a_descendant_renews_its_ancestors_and_their_text_but_reading_rene
     assert [text for _, text in engine.said[::2]] == list("abcd")
 
 
-async def test_a_deletion_holds_for_as_long_as_a_descendant_lives(replica, engine):
-    idle, busy = await replica(retention=4), await replica(retention=4)
+async def test_a_deletion_holds_for_as_long_as_a_descendant_lives(start_asgi_gateway, engine):
+    idle, busy = await start_asgi_gateway(retention=4), await start_asgi_gateway(retention=4)
     root = await idle.create(input="erased")
     child = await idle.create(input="b", **after(root))
     await idle.create(input="cached", **after(child))
@@ -51,8 +51,8 @@ async def test_a_deletion_holds_for_as_long_as_a_descendant_lives(replica, engin
     assert engine.said == [("user", "b"), ("assistant", "ok"), ("user", "c")]
 
 
-async def test_a_conversation_outlives_its_responses_unless_it_has_a_retention_of_its_own(replica, engine):
-    gateway, forgetful = await replica(retention=1), await replica(conversation_retention=2)
+async def test_a_conversation_outlives_its_responses_unless_it_has_a_retention_of_its_own(start_asgi_gateway, engine):
+    gateway, forgetful = await start_asgi_gateway(retention=1), await start_asgi_gateway(conversation_retention=2)
     kept, idle = [
         await each.ok("POST", "/v1/conversations", json={"items": [user("a")]}) for each in (gateway, forgetful)
     ]
@@ -63,8 +63,8 @@ async def test_a_conversation_outlives_its_responses_unless_it_has_a_retention_o
     assert engine.said == [("user", "a\n\nb"), ("assistant", "ok\n\nok"), ("user", "c")]
 
 
-async def test_in_the_end_nothing_is_left(replica, store_url, engine):
-    gateway = await replica(retention=4)
+async def test_in_the_end_nothing_is_left(start_asgi_gateway, store_url, engine):
+    gateway = await start_asgi_gateway(retention=4)
     conversation = await gateway.ok("POST", "/v1/conversations", json={"items": [user("a")]})
     first = await gateway.stream_to_end(
         input="a", instructions="Rule. " * 200, conversation=conversation["id"], background=True

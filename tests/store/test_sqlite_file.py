@@ -19,6 +19,7 @@ from tests.support.processes import until
 
 @pytest.fixture
 def store_kind():
+    """Narrows `store_url` and all that is built on it to SQLite, in this file."""
     return "sqlite"
 
 
@@ -45,8 +46,8 @@ def test_a_file_from_a_newer_release_is_refused(tmp_path, store_url):
         open_database(tmp_path / "store.db")
 
 
-async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(replica, engine, store_url):
-    gateway = await replica()
+async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(start_asgi_gateway, engine, store_url):
+    gateway = await start_asgi_gateway()
     first = await gateway.create(input="a")
     with raw_store.database(store_url) as db:
         db.execute("BEGIN IMMEDIATE")
@@ -77,8 +78,8 @@ async def test_the_room_of_expired_rows_goes_back_to_the_disk(backend, tmp_path)
     await until(lambda: on_disk() < 500_000)
 
 
-async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill(launch, engine):
-    gateway = launch("--workers", 3)
+async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill(start_gateway, engine):
+    gateway = start_gateway("--workers", 3)
 
     async def converse(name):
         link = {}
@@ -88,14 +89,14 @@ async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill
 
     links = await asyncio.gather(*map(converse, "abcdefghij"))
     gateway.server.kill()
-    gateway = launch()
+    gateway = start_gateway()
     for name, link in zip("abcdefghij", links, strict=True):
         await gateway.create(input=f"{name}8", **link)
         assert [text for _, text in engine.said[::2]] == [f"{name}{step}" for step in range(9)]
 
 
-async def test_what_is_deleted_is_gone_from_the_file_even_under_traffic(launch, store_url):
-    gateway, other = launch(), launch()
+async def test_what_is_deleted_is_gone_from_the_file_even_under_traffic(start_gateway, store_url):
+    gateway, other = start_gateway(), start_gateway()
 
     async def traffic():
         while True:

@@ -17,7 +17,7 @@ from tests.support.client import KEY, WEATHER, Client, after, assistant, functio
 from tests.support.conversations import Conversation
 from tests.support.engine import Answer, ScriptedEngine, call, thought
 from tests.support.processes import GatewayServer
-from tests.support.streams import logged
+from tests.support.streams import wait_until_logged
 
 SECRET = "the operator's secret in the sample"
 LONG_INPUT = "Long enough for several frames. " * 5000
@@ -48,7 +48,9 @@ async def fill(gateway, with_secret, engine):
 
     own = await compact(with_secret, engine, "Operator's summary.")
     engine.will(Answer([threading.Event()]))
-    await logged(gateway, unfinished := await gateway.create(input="Orphan.", background=True), "in_progress")
+    await wait_until_logged(
+        gateway, unfinished := await gateway.create(input="Orphan.", background=True), "in_progress"
+    )
     return {
         "responses": [root, leaf],
         "replay": replay,

@@ -13,7 +13,7 @@ def count_turns(asked):
     return Answer(["turn ", 0.02, str(sum(message["role"] == "user" for message in asked["messages"]))])
 
 
-class Traffic:
+class ChainTraffic:
     """The engine's default answer must be `count_turns`. `pick(number)` gives the client for each request."""
 
     def __init__(self, pick, chains=8):

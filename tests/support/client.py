@@ -9,7 +9,7 @@ from tests.support.shapes import final_response
 
 KEY = "test-key"
 OTHER_KEY = "other-key"
-KEYS = ("--api-key", f"team:{KEY}", "--api-key", f"others:{OTHER_KEY}")
+TENANT_FLAGS = ("--api-key", f"team:{KEY}", "--api-key", f"others:{OTHER_KEY}")
 """Flags that name two tenants: `team` holds KEY, and `others` holds OTHER_KEY."""
 WEATHER = {
     "type": "function",
@@ -107,6 +107,7 @@ class Client(httpx.AsyncClient):
 
 
 def client_of(server, key=KEY):
+    """A client of a gateway process, which it keeps as `server`."""
     client = Client(server.url, key)
     client.server = server
     return client

@@ -2,6 +2,8 @@
 
 
 class Conversation:
+    """A stored conversation, as one client sees it."""
+
     def __init__(self, client, fields):
         self.client, self.fields, self.id = client, fields, fields["id"]
         self.path = f"/v1/conversations/{self.id}"

@@ -14,7 +14,7 @@ RESET = Enum("Step", "RESET").RESET
 """A step that drops the connection."""
 PADDING = b": %b\n\n" % (b"." * 2**21)
 """A step that is more than the gateway buffers, so it handles the steps before this one before it sees those after."""
-VLLM = {"owned_by": "vllm"}
+VLLM_CARD = {"owned_by": "vllm"}
 """The part of a model card by which the gateway knows vLLM."""
 
 
@@ -180,8 +180,8 @@ async def _whole(request, _, answer):
     return _json({"id": "chatcmpl-1", "object": "chat.completion", "choices": [choice], "usage": answer.usage})
 
 
-def held(engine, *before, then=("done",)):
+def script_paused_answer(engine, *before, then=("done",)):
     """Scripts an answer that stops halfway. Returns the event that lets it go on."""
-    gate = threading.Event()
-    engine.will(Answer([*before, gate, *then]))
-    return gate
+    resume = threading.Event()
+    engine.will(Answer([*before, resume, *then]))
+    return resume

@@ -4,21 +4,23 @@ from contextlib import suppress
 
 import httpx
 
-from tests.support.api_calls import status
+from tests.support.api_calls import get_status
 from tests.support.processes import until
 
 UNFINISHED = ("queued", "in_progress")
 
 
-async def answers(client, path, code):
+async def wait_for_status(client, path, code):
+    """Returns once a GET of `path` is answered with this status."""
+
     async def it_does():
         with suppress(httpx.NetworkError, httpx.RemoteProtocolError):  # A worker that exits drops what it has not read.
-            return await status(client, path) == code
+            return await get_status(client, path) == code
 
     await until(it_does)
 
 
-async def accepted(client, **body):
+async def create_when_accepted(client, **body):
     """Asks until the turn is served."""
 
     async def attempt():
@@ -28,7 +30,7 @@ async def accepted(client, **body):
     return await until(attempt)
 
 
-async def finished(client, response, *, through_errors=False):
+async def wait_until_finished(client, response, *, through_errors=False):
     """Returns the stored response once it has ended. A failed retrieval fails the test, unless `through_errors`."""
 
     async def ended():

@@ -1,13 +1,15 @@
 """Ways to watch and alter what a gateway in this process asks of its store."""
 
 
-def intercept(gateway, wrap, *operations):
+def intercept_store(gateway, wrap, *operations):
+    """Replaces each of the backend's `operations` with `wrap(name, operation)`."""
     backend = gateway.store.backend
     for name in operations:
         setattr(backend, name, wrap(name, getattr(backend, name)))
 
 
-def record_trips(gateway):
+def record_store_calls(gateway):
+    """Returns a list that gains (operation, rows walked) for each round trip to the store."""
     trips = []
 
     def wrap(name, operation):
@@ -19,5 +21,5 @@ def record_trips(gateway):
 
         return counted
 
-    intercept(gateway, wrap, "read", "walk", "apply")
+    intercept_store(gateway, wrap, "read", "walk", "apply")
     return trips

@@ -3,7 +3,8 @@
 from tests.support.shapes import final_response
 
 
-def stream_of(response, starting_after=None):
+def stream_path(response, starting_after=None):
+    """The path that streams a background response, from its start or from after one event."""
     position = "" if starting_after is None else f"&starting_after={starting_after}"
     return f"/v1/responses/{response['id']}?stream=true{position}"
 
@@ -16,7 +17,7 @@ async def read_until(events, kind):
     return seen
 
 
-async def begun(client, path=None, **body):
+async def start_stream(client, path=None, **body):
     """Reads a stream up to its first token. Returns a function that reads the rest, and gives the final Response."""
     stream, events = client.events(path, **body), []
     while not events or events[-1]["type"] != "response.output_text.delta":
@@ -28,8 +29,8 @@ async def begun(client, path=None, **body):
     return rest
 
 
-async def logged(client, response, kind="output_text.delta"):
+async def wait_until_logged(client, response, kind="output_text.delta"):
     """Returns once an event of this kind is in the store."""
-    events = client.events(stream_of(response))
+    events = client.events(stream_path(response))
     await read_until(events, kind)
     await events.aclose()

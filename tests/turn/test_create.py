@@ -14,9 +14,9 @@ from tests.support.shapes import final_response
 FULL_ANSWER = Answer([thought("Look "), thought("it up."), "One ", "moment.", call("weather", {"city": "Oslo"})])
 
 
-async def test_a_response_is_valid_and_is_what_retrieval_returns(turn, gateway, engine):
+async def test_a_response_is_valid_and_is_what_retrieval_returns(create_response, gateway, engine):
     engine.will(FULL_ANSWER)
-    response = await turn(input="a", instructions="Rule. " * 200, tools=[WEATHER])
+    response = await create_response(input="a", instructions="Rule. " * 200, tools=[WEATHER])
     Response.model_validate(response)
     ids = [thing["id"] for thing in (response, *response["output"])]
     assert [name.partition("_")[0] for name in ids] == ["resp", "rs", "msg", "fc"]
@@ -63,10 +63,10 @@ async def test_the_only_model_is_the_default(gateway, engine):
     [{"completion_tokens_details": {"reasoning_tokens": 2}}, {"reasoning_tokens": 2}],
     ids=["vllm", "sglang"],
 )
-async def test_usage(turn, engine, details):
+async def test_usage(create_response, engine, details):
     usage = {"prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 8}}
     engine.will(Answer(["a"], usage=usage | details))
-    assert (await turn(input="a"))["usage"] == {
+    assert (await create_response(input="a"))["usage"] == {
         "input_tokens": 9,
         "input_tokens_details": {"cached_tokens": 8, "cache_write_tokens": 0},
         "output_tokens": 3,
@@ -87,36 +87,36 @@ async def test_logprobs_belong_to_the_text_and_not_to_reasoning(gateway, engine)
     assert (engine.last["logprobs"], engine.last["top_logprobs"]) == (True, 1)
 
 
-async def test_a_refusal_is_its_own_part_and_is_replayed_as_text(turn, engine):
+async def test_a_refusal_is_its_own_part_and_is_replayed_as_text(create_response, engine):
     engine.will(Answer([{"refusal": "No"}, {"refusal": "."}]))
-    first = await turn(input="a")
+    first = await create_response(input="a")
     assert first["output"][0]["content"] == [{"type": "refusal", "refusal": "No."}]
-    await turn(input="b", **after(first))
+    await create_response(input="b", **after(first))
     assert engine.said[1] == ("assistant", "No.")
 
 
 @pytest.mark.parametrize(("finish", "reason"), [("length", "max_output_tokens"), ("content_filter", "content_filter")])
-async def test_an_answer_that_was_cut_short_is_incomplete_and_can_be_followed(turn, engine, finish, reason):
+async def test_an_answer_that_was_cut_short_is_incomplete_and_can_be_followed(create_response, engine, finish, reason):
     engine.will(Answer(["Trying.", call("weather", '{"city":"Os')], finish))
-    first = await turn(input="a", tools=[WEATHER])
+    first = await create_response(input="a", tools=[WEATHER])
     assert (first["status"], first["incomplete_details"]) == ("incomplete", {"reason": reason})
-    await turn(input="b", **after(first))
+    await create_response(input="b", **after(first))
     assert engine.last["messages"] == [user("a"), assistant("Trying."), user("b")]
 
 
-async def test_response_messages_are_those_that_the_engine_got_and_gave(turn, engine):
+async def test_response_messages_are_those_that_the_engine_got_and_gave(create_response, engine):
     engine.will(FULL_ANSWER)
-    response = await turn(input="a", instructions="Rule.", tools=[WEATHER], enable_response_messages=True)
+    response = await create_response(input="a", instructions="Rule.", tools=[WEATHER], enable_response_messages=True)
     (gave,) = response["output_messages"]
     assert response["input_messages"] == engine.last["messages"]
     assert (gave["content"], gave["reasoning_content"], len(gave["tool_calls"])) == ("One moment.", "Look it up.", 1)
 
 
 @pytest.mark.parametrize("way", [{"generate": False}, {"prompt_cache_options": {"prewarm": True}}])
-async def test_a_warm_up_keeps_its_input_and_generates_nothing(turn, engine, way):
-    warm = await turn(input="a", **way)
+async def test_a_warm_up_keeps_its_input_and_generates_nothing(create_response, engine, way):
+    warm = await create_response(input="a", **way)
     assert (warm["status"], warm["output"], engine.requests) == ("completed", [], [])
-    await turn(input="b", **after(warm))
+    await create_response(input="b", **after(warm))
     assert engine.said == [("user", "a\n\nb")]
 
 
@@ -176,15 +176,15 @@ async def test_a_client_that_leaves_stops_the_engine_and_its_turn_is_cancelled(g
     await until(lambda: engine.abandoned)
 
 
-async def test_a_chain_and_a_replay_send_the_same_messages(turn, engine):
+async def test_a_chain_and_a_replay_send_the_same_messages(create_response, engine):
     engine.will(FULL_ANSWER)
     asked = [{"role": "developer", "content": "Rule."}, user("a")]
-    first = await turn(input=asked, tools=[WEATHER], instructions="Old.")
+    first = await create_response(input=asked, tools=[WEATHER], instructions="Old.")
     references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
     bare_references = [{"id": item["id"]} for item in first["output"]]
-    await turn(input=[function_output("call_1")], instructions="New.", **after(first))
+    await create_response(input=[function_output("call_1")], instructions="New.", **after(first))
     for echo in (first["output"], references, bare_references):
-        await turn(input=[*asked, *echo, function_output("call_1")], instructions="New.", store=False)
+        await create_response(input=[*asked, *echo, function_output("call_1")], instructions="New.", store=False)
     assert all(request["messages"] == engine.last["messages"] for request in engine.requests[1:])
     assert engine.said == [("system", "New.\n\nRule."), ("user", "a"), ("assistant", "One moment."), ("tool", "sunny")]
 

@@ -89,33 +89,33 @@ async def test_a_bad_summary_never_replaces_a_history(gateway, engine, answer):
     assert "summary" in (await gateway.ask(input=[*HISTORY, TRIGGER])).json()["error"]["message"]
 
 
-async def test_context_management_compacts_once_reported_usage_passes_its_threshold(turn, engine):
+async def test_context_management_compacts_once_reported_usage_passes_its_threshold(create_response, engine):
     full = Answer(["OLD answer"], usage={"prompt_tokens": 2000, "completion_tokens": 1})
     engine.will(full, Answer(["GIST"]), Answer(["REPLY"]))
-    first = await turn(input=[RULE, user("OLD question")], **managed(1000))
-    second = await turn(input="ASK", **managed(1000), **after(first))
+    first = await create_response(input=[RULE, user("OLD question")], **managed(1000))
+    second = await create_response(input="ASK", **managed(1000), **after(first))
     assert [item["type"] for item in second["output"]] == ["compaction", "message"]
 
-    await turn(input="NEXT", **managed(1000), **after(second))
+    await create_response(input="NEXT", **managed(1000), **after(second))
     chained = sent(engine)
-    await turn(input=[*second["output"], user("NEXT")], **managed(1000))
+    await create_response(input=[*second["output"], user("NEXT")], **managed(1000))
     assert sent(engine) == chained and len(engine.requests) == 5
     assert re.findall("RULE|OLD|GIST|ASK|REPLY|NEXT", chained) == ["RULE", "GIST", "ASK", "REPLY", "NEXT"]
 
 
-async def test_context_management_compacts_on_overflow(turn, engine):
+async def test_context_management_compacts_on_overflow(create_response, engine):
     engine.default = small_model
-    response = await turn(input=[*long_history(30), user("All?")], **managed())
+    response = await create_response(input=[*long_history(30), user("All?")], **managed())
     assert text_of(response).split() == facts_in(long_history(30))
 
 
-async def test_truncation_drops_old_turns_for_the_engine_but_not_from_the_store(turn, engine):
+async def test_truncation_drops_old_turns_for_the_engine_but_not_from_the_store(create_response, engine):
     engine.default = small_model
-    response = await turn(input=[RULE, *long_history(90), user("NEXT")], truncation="auto")
+    response = await create_response(input=[RULE, *long_history(90), user("NEXT")], truncation="auto")
     assert (engine.said[0], engine.said[1][0], engine.said[-1]) == (("system", "RULE"), "user", ("user", "NEXT"))
     assert text_of(response).endswith("fact88 fact89") and len(engine.requests) <= 6
     engine.default = Answer(["ok"])
-    await turn(input="again", **after(response))
+    await create_response(input="again", **after(response))
     assert len(facts_in(engine.last)) == 90
 
 

@@ -55,15 +55,15 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_each_kind_of_tool_makes_the_round_trip(turn, engine, kind):
+async def test_each_kind_of_tool_makes_the_round_trip(create_response, engine, kind):
     tool, arguments, answer = KINDS[kind]
     engine.will(lambda asked: Answer([call(offered(asked)[0], arguments)], "tool_calls"))
-    first = await turn(input="a", tools=[tool])
+    first = await create_response(input="a", tools=[tool])
     (made,) = first["output"]
     assert (made["type"], made["status"]) == (kind, "completed")
 
     result = {"type": f"{kind}_output", "call_id": made["call_id"]} | answer
-    await turn(input=[result], tools=[tool], **after(first))
+    await create_response(input=[result], tools=[tool], **after(first))
     _, replayed, told = portable_messages(engine.last["messages"])
     function = replayed["tool_calls"][0]["function"]
     assert (function["name"], json.loads(function["arguments"])) == (offered(engine.last)[0], arguments)
@@ -99,9 +99,9 @@ async def test_what_input_declares_holds_for_the_rest_of_the_chain(gateway, engi
         (allowed("required"), ["weather"], "required"),
     ],
 )
-async def test_an_engine_that_obeys_is_asked_once(turn, engine, choice, shown, sent):
+async def test_an_engine_that_obeys_is_asked_once(create_response, engine, choice, shown, sent):
     engine.will(Answer(["Looking.", call("weather")]))
-    response = await turn(input="a", tools=BOTH, tool_choice=choice)
+    response = await create_response(input="a", tools=BOTH, tool_choice=choice)
     assert [(offered(request), request.get("tool_choice")) for request in engine.requests] == [(shown, sent)]
     assert (text_of(response), calls_in(response), response["tool_choice"]) == ("Looking.", [("weather", {})], choice)
 
@@ -116,9 +116,9 @@ async def test_an_engine_that_obeys_is_asked_once(turn, engine, choice, shown, s
     ],
     ids=["named: prose", "named: another tool", "required: prose", "allowed: another tool"],
 )
-async def test_an_engine_that_ignores_the_choice_is_asked_again(turn, engine, choice, first, second):
+async def test_an_engine_that_ignores_the_choice_is_asked_again(create_response, engine, choice, first, second):
     engine.will(first, Answer([second]))
-    response = await turn(input="a", tools=BOTH, tool_choice=choice)
+    response = await create_response(input="a", tools=BOTH, tool_choice=choice)
     assert (len(response["output"]), calls_in(response)) == (1, [("weather", {"city": "Oslo"})])
     assert response["usage"]["output_tokens"] == 10
     portable_messages(engine.last["messages"])
@@ -135,43 +135,43 @@ async def test_an_engine_that_never_obeys_fails_the_turn(gateway, engine, stream
     assert (error["code"], len(engine.requests)) == ("tool_choice_not_honoured", 2)
 
 
-async def test_none_shows_no_tool_and_delivers_no_call(turn, engine):
+async def test_none_shows_no_tool_and_delivers_no_call(create_response, engine):
     engine.will(Answer(["Words.", call("weather")]))
-    response = await turn(input="a", tools=BOTH, tool_choice="none", parallel_tool_calls=True)
+    response = await create_response(input="a", tools=BOTH, tool_choice="none", parallel_tool_calls=True)
     assert not engine.last.keys() & {"tools", "tool_choice", "parallel_tool_calls"}
     assert [item["phase"] for item in response["output"]] == ["final_answer"]
 
 
-async def test_without_parallel_calls_only_the_first_is_delivered(turn, engine):
+async def test_without_parallel_calls_only_the_first_is_delivered(create_response, engine):
     engine.will(Answer([call("weather"), call("clock", "{}", "call_2", 1)]))
-    assert calls_in(await turn(input="a", tools=BOTH, parallel_tool_calls=False)) == [("weather", {})]
+    assert calls_in(await create_response(input="a", tools=BOTH, parallel_tool_calls=False)) == [("weather", {})]
 
 
-async def test_a_schema_reaches_the_engine_in_its_own_order(turn, engine):
+async def test_a_schema_reaches_the_engine_in_its_own_order(create_response, engine):
     engine.will(Answer(['{"z":1}']))
-    await turn(input="a", text=AS_JSON)
+    await create_response(input="a", text=AS_JSON)
     assert json.dumps(engine.last["response_format"]["json_schema"]["schema"]) == json.dumps(SCHEMA)
 
 
-async def test_under_a_schema_the_model_can_still_call(turn, engine):
+async def test_under_a_schema_the_model_can_still_call(create_response, engine):
     engine.will(Answer(["Looking.", call("weather")]))
-    response = await turn(input="a", tools=BOTH, text=AS_JSON)
+    response = await create_response(input="a", tools=BOTH, text=AS_JSON)
     assert (text_of(response), calls_in(response)) == ("Looking.", [("weather", {})])
     assert ["response_format" in request for request in engine.requests] == [False]
 
 
-async def test_with_tools_the_final_text_is_a_second_generation_under_the_schema(turn, engine):
+async def test_with_tools_the_final_text_is_a_second_generation_under_the_schema(create_response, engine):
     engine.will(Answer(["It is one."]), Answer(['{"z":', "1}"]))
-    response = await turn(input="a", tools=BOTH, text=AS_JSON, max_output_tokens=50)
+    response = await create_response(input="a", tools=BOTH, text=AS_JSON, max_output_tokens=50)
     assert (text_of(response), response["usage"]["total_tokens"]) == ('{"z":1}', 30)
     assert (engine.last["response_format"]["type"], engine.last["max_tokens"]) == ("json_schema", 45)
-    await turn(input="b", **after(response))
+    await create_response(input="b", **after(response))
     assert engine.said == [("user", "a"), ("assistant", '{"z":1}'), ("user", "b")]
 
 
-async def test_a_draft_that_uses_up_the_limit_is_incomplete(turn, engine):
+async def test_a_draft_that_uses_up_the_limit_is_incomplete(create_response, engine):
     engine.will(PROSE)
-    response = await turn(input="a", tools=BOTH, text=AS_JSON, max_output_tokens=5)
+    response = await create_response(input="a", tools=BOTH, text=AS_JSON, max_output_tokens=5)
     assert (response["status"], len(engine.requests)) == ("incomplete", 1)
 
 

@@ -9,7 +9,7 @@ from redis import Redis
 
 from tests.support.client import WEATHER, after, function_output, items_of, user
 from tests.support.engine import Answer, call, thought
-from tests.support.mcp_server import ToolServer, calls
+from tests.support.mcp_server import RecordingMcpServer, mcp_calls
 
 SHOWN = ("model", "messages", "tools", "tool_choice", "response_format", "reasoning_effort")
 SCHEMA = {"format": {"type": "json_schema", "name": "city", "schema": {"type": "object"}, "strict": True}}
@@ -91,11 +91,11 @@ async def test_a_large_text_is_given_once_however_many_turns_use_it(gateway):
     assert json.dumps(await timeline(gateway, response)).count("Long rules.") == 1000
 
 
-async def test_mcp_turns_show_their_last_generation_and_never_reach_the_server(launch, engine):
-    with contextlib.closing(ToolServer()) as desk:
-        client = launch("--mcp-allow", desk.allowed)
-        tools = [desk.tool(authorization="mcp-secret", require_approval={"never": {"tool_names": ["add"]}})]
-        engine.will(calls(("add", {"a": 1, "b": 2})), Answer(["Three."]), calls(("pay", {"to": "Ada"})))
+async def test_mcp_turns_show_their_last_generation_and_never_reach_the_server(start_gateway, engine):
+    with contextlib.closing(RecordingMcpServer()) as mcp_server:
+        client = start_gateway("--mcp-allow", mcp_server.allowed)
+        tools = [mcp_server.tool(authorization="mcp-secret", require_approval={"never": {"tool_names": ["add"]}})]
+        engine.will(mcp_calls(("add", {"a": 1, "b": 2})), Answer(["Three."]), mcp_calls(("pay", {"to": "Ada"})))
         added = await client.create(input="a", tools=tools, tool_choice="required")
         asked = await client.create(input="b", tools=tools, **after(added))
         approval = {"type": "mcp_approval_response", "approval_request_id": asked["output"][0]["id"], "approve": True}

@@ -32,9 +32,9 @@ def schema_sent(request):
     ],
     ids=range(5),
 )
-async def test_an_output_limit_is_fitted_to_the_room_left(turn, engine, message):
+async def test_an_output_limit_is_fitted_to_the_room_left(create_response, engine, message):
     engine.default = lambda asked: Refusal(400, message) if asked.get("max_tokens", 0) > 15990 else Answer(["fits"])
-    response = await turn(input="a", max_output_tokens=32000)
+    response = await create_response(input="a", max_output_tokens=32000)
     assert (text_of(response), response["max_output_tokens"], len(engine.requests)) == ("fits", 32000, 2)
     assert engine.last.get("max_tokens", 15990) > 15900
 
@@ -117,9 +117,9 @@ async def test_llama_3_gets_one_call_to_a_message(gateway, engine):
     assert ids == [["call_1"], "call_1", ["call_2"], "call_2"]
 
 
-async def test_llama_cpp_is_known_by_its_model_list(launch):
+async def test_llama_cpp_is_known_by_its_model_list(start_gateway):
     with ScriptedEngine(card={"owned_by": "llamacpp", "meta": {"n_ctx": 4096}}) as engine:
-        gateway = launch("--message-shape", "m=single-call", engines=[engine])
+        gateway = start_gateway("--message-shape", "m=single-call", engines=[engine])
         tools = [tool_with({"type": "string", "minLength": 1, "maxLength": 524288})]
         assert text_of(await gateway.stream_to_end(input=TWO_CALLS, tools=tools, top_logprobs=1)) == "ok"
         (asked,) = engine.requests
@@ -128,7 +128,7 @@ async def test_llama_cpp_is_known_by_its_model_list(launch):
         assert (await gateway.ok("GET", "/v1/models"))["models"][0]["context_window"] == 4096
 
 
-async def test_ollama_is_not_left_to_cut_a_history_in_silence(launch, engine):
+async def test_ollama_is_not_left_to_cut_a_history_in_silence(start_gateway, engine):
     def native_chat(asked):
         fits = len(str(asked["messages"])) < 5000 or asked["truncate"]
         return {"done": True} if fits else Refusal(400, {"error": "the input length exceeds the context length"})
@@ -138,7 +138,7 @@ async def test_ollama_is_not_left_to_cut_a_history_in_silence(launch, engine):
         "/api/ps": lambda _: {"models": [{"name": "m:latest", "context_length": 2048}]},
         "/api/chat": native_chat,
     }
-    gateway, history = launch(), [*[user("old " * 300), assistant("a")] * 8, *TWO_CALLS]
+    gateway, history = start_gateway(), [*[user("old " * 300), assistant("a")] * 8, *TWO_CALLS]
     assert (await gateway.refused(input=history))["code"] == "context_length_exceeded"
     assert not engine.requests
     await gateway.create(input=history, truncation="auto")
