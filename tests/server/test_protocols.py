@@ -26,7 +26,7 @@ async def reply_to(request, app, *, half_close=False):
 
 async def test_a_reply_that_is_ready_reaches_a_client_that_has_closed_its_own_half():
     """As a health check made with netcat does."""
-    reply = await reply_to(b"GET / HTTP/1.1\r\n\r\n", PlainTextResponse("alive"), half_close=True)
+    reply = await reply_to(b"GET / HTTP/1.1\r\nHost: gateway\r\n\r\n", PlainTextResponse("alive"), half_close=True)
     assert reply.endswith(b"alive")
 
 

@@ -33,7 +33,7 @@ def head(path, length):
     [
         (b"", b"", b""),
         (b"POST /v1/responses HTTP/1.1\r\nX-Slow: ", b"a", b""),
-        (b"GET /health HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nX-Slow: ", b"a", b"HTTP/1.1 200"),
+        (b"GET /health HTTP/1.1\r\nHost: gateway\r\n\r\nGET /health HTTP/1.1\r\nX-Slow: ", b"a", b"HTTP/1.1 200"),
         (head("/v1/responses", 10**6), b"", b"HTTP/1.1 408"),
         (head("/v1/responses", 10**6), b" ", b"HTTP/1.1 408"),
         (head("/nowhere", 10**6), b" ", b"HTTP/1.1 404"),
@@ -56,7 +56,7 @@ async def test_a_slow_sender_is_dropped(short_timeout_server, opening, drip, ans
 
 async def test_a_requests_head_is_bounded(short_timeout_server):
     reader, writer = await asyncio.open_connection("127.0.0.1", short_timeout_server.port)
-    writer.write(b"GET /health HTTP/1.1\r\nX-Large: %b\r\n\r\n" % (b"a" * 4_000_000))
+    writer.write(b"GET /health HTTP/1.1\r\nHost: gateway\r\nX-Large: %b\r\n\r\n" % (b"a" * 4_000_000))
     with contextlib.closing(writer), contextlib.suppress(ConnectionError):
         assert not (await reader.read(100)).startswith(b"HTTP/1.1 200")
 
@@ -77,7 +77,7 @@ async def test_a_stalled_reader_holds_back_the_engine_and_is_dropped(short_timeo
         if pipelined:
             await asyncio.sleep(0.8)
             with contextlib.suppress(ConnectionError):  # A slow machine gets here after the drop.
-                stalled.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+                stalled.sendall(b"GET /health HTTP/1.1\r\nHost: gateway\r\n\r\n")
         await until(lambda: engine.abandoned)
     await Client(short_timeout_server.url).create(input="a")
 
