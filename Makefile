@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+OTHER_SUITES := browser clients deploy real_engines
+PYTEST = -m pytest --quiet --numprocesses 2 --dist loadfile $(addprefix --ignore tests/,$(OTHER_SUITES)) $(ARGS)
 
 export PATH := $(PATH):$(CURDIR)/.cache/redis/bin
 
@@ -13,7 +15,14 @@ demo: .venv/installed-demo
 	$(BIN)/python -m demo
 
 test: redis
-	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile $(addprefix --ignore tests/,browser clients deploy) $(ARGS)
+ifdef COVERAGE
+	$(BIN)/coverage erase
+	$(BIN)/coverage run $(PYTEST)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+else
+	$(BIN)/python $(PYTEST)
+endif
 
 test-clients: redis
 	tests/clients/run $(ARGS)

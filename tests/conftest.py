@@ -4,6 +4,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import threading
 
@@ -19,6 +20,18 @@ from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, Client, client_of
 from tests.support.engine import ScriptedEngine
 from tests.support.mcp_server import RecordingMcpServer
 from tests.support.processes import GatewayServer, RedisServer, until
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported is not looked at again, which keeps `collect_garbage` quick.
+
+
+@pytest.fixture(autouse=True)
+def collect_garbage():
+    """Collects after each test, so that the warning of an unclosed socket fails that test or the next."""
+    yield
+    gc.collect()
+
 
 # Engines and other servers that a gateway calls
 

@@ -168,7 +168,9 @@ def test_each_fault_of_redis_is_named_with_its_fix(run_check, tmp_path, options,
 def test_the_command_reads_the_variables_and_exits_with_the_verdict(fake_vllm, tmp_path):
     (tmp_path / "file").touch()
     env = os.environ | {"RG_UPSTREAM": fake_vllm.url, "RG_STORE": f"sqlite:///{tmp_path}/file/store.db"}
-    done = subprocess.run([sys.executable, "-m", "proxy", "check"], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-m", "proxy", "check"], env=env, capture_output=True, text=True
+    )
     checked = Checked(done.returncode, done.stdout)
     assert (checked.code, checked.problems, done.stderr) == (1, {"reachable": "FAIL"}, "")
     assert checked.says("a place that this user can write to")

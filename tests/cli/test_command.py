@@ -24,7 +24,7 @@ def test_a_mistake_gets_one_line_that_says_what_to_do(engine, tmp_path, flags, a
     """The port is the engine's, so no gateway ever gets to serve."""
     (tmp_path / "a-file").touch()
     usual = ["--upstream", engine.url, "--port", str(engine.port), "--store", "sqlite:///store.db"]
-    command = [sys.executable, "-m", "proxy", *usual, *flags]
+    command = [sys.executable, "-W", "error", "-m", "proxy", *usual, *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     (line,) = result.stderr.splitlines()
     assert result.returncode and advice in line and "hunter2" not in line

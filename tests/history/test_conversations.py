@@ -117,6 +117,7 @@ async def test_a_turn_joins_as_a_whole_before_its_terminal_event(replica_a, repl
     await read_until(stream, "completed")
     assert await talk.texts() == ["a", "half done"]
     await stream.aclose()
+    await stream.aclose()
 
 
 async def test_a_compaction_never_displaces_a_turn_that_it_did_not_see(replica_a, replica_b, engine):

@@ -16,6 +16,7 @@ from tests.observe.conftest import CALLER_KEY, ENGINE_KEY
 from tests.support.client import WEATHER, Client, user
 from tests.support.engine import PADDING, RESET, Answer, Refusal, call, thought
 from tests.support.processes import free_port, until
+from tests.support.subprocess_coverage import CoverageSaver
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
@@ -92,11 +93,14 @@ async def test_a_terminal_gets_a_readable_line(engine, tmp_path):
         return re.search(pattern, shown.decode())
 
     flags = ["--port", str(port), "--upstream", engine.url, "--store", f"sqlite:///{tmp_path}/store.db"]
-    with subprocess.Popen([sys.executable, "-m", "proxy", *flags], stderr=theirs) as process:  # noqa: ASYNC220
+    command = [sys.executable, "-W", "error", "-m", "proxy", *flags]
+    coverage = CoverageSaver(tmp_path / "coverage")
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | coverage.env) as process:  # noqa: ASYNC220
         try:
             await until(lambda: has_shown("is up"))
             response = await Client(f"http://127.0.0.1:{port}").create(input="a")
             line = (await until(lambda: has_shown(r"\d\d:\d\d:\d\d turn (.*)\r\n")))[1]
+            coverage.save()
         finally:
             process.kill()
             os.close(ours)

@@ -84,7 +84,7 @@ class ScriptedEngine:
 
     def close(self):
         if self._thread.is_alive():
-            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._stop_listening(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -100,7 +100,16 @@ class ScriptedEngine:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, self.port, ssl_context=ssl_context, backlog=1024).start()
+        self._server = await self._loop.create_server(
+            self._runner.server, host, self.port, ssl=ssl_context, backlog=1024
+        )
+
+    async def _stop_listening(self):
+        """Returns once every socket is closed. aiohttp alone leaves those whose peer has yet to read or answer."""
+        self._server.close()
+        await self._runner.cleanup()
+        self._server.abort_clients()
+        await self._server.wait_closed()
 
     async def _handle(self, request):
         body = await request.read()

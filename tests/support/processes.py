@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 import httpx
 
 from tests.support.redis_program import redis_program
+from tests.support.subprocess_coverage import CoverageSaver
 
 
 def wait_for(condition, seconds=30):
@@ -107,12 +109,17 @@ class RedisServer(Server):
 
 
 class GatewayServer(Server):
-    """Pass `--upstream` and `--store` among the flags. With `ready`, it has reached both once this returns."""
+    """Pass `--upstream` and `--store` among the flags. With `ready`, it has reached both once this returns.
+
+    Warnings are errors in the process. Some cannot be raised, such as that of an unclosed socket, and others are
+    caught, so the end of the block also fails if the log holds one.
+    """
 
     def __init__(self, folder, *flags, port=None, env=None, ready=True):
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
-        env = {"XDG_DATA_HOME": str(folder)} | (env or {})
+        self._coverage = CoverageSaver(folder / f"{port}.coverage")
+        env = {"XDG_DATA_HOME": str(folder), "PYTHONWARNINGS": "error"} | self._coverage.env | (env or {})
         super().__init__([sys.executable, "-m", "proxy", "--port", port, *flags], port, folder, env)
         if ready:
             try:
@@ -123,3 +130,12 @@ class GatewayServer(Server):
 
     def is_ready(self):
         return httpx.get(f"{self.url}/ready", trust_env=False, verify=False, timeout=30).status_code == 200
+
+    def __exit__(self, failure, *_):
+        try:
+            if self.process.poll() is None:
+                self._coverage.save()
+        finally:
+            self.kill()
+        warnings = [line for line in self.log.splitlines() if re.search(r"[a-z]Warning\b", line)]
+        assert failure or not warnings, "\n".join([f"{self.port}.log in {self.folder} holds warnings:", *warnings])
