@@ -77,8 +77,8 @@ async def test_stored_text_stays_text_and_no_remote_image_is_loaded(inspector, g
     assert all(url.startswith(f"{gateway.url}/inspect") for url in inspector.requested)
 
 
-async def test_the_key_is_asked_for_and_kept_nowhere(inspector, launch):
-    client = launch("--api-key", "a:first-secret", "--api-key", "b:other-secret").with_key("first-secret")
+async def test_the_key_is_asked_for_and_kept_nowhere(inspector, start_gateway):
+    client = start_gateway("--api-key", "a:first-secret", "--api-key", "b:other-secret").with_key("first-secret")
     response, page = await client.create(input="Private words"), inspector.page
     await page.goto(f"{client.url}/inspect#{response['id']}")
     await expect(page.locator("#id")).to_have_value(response["id"])

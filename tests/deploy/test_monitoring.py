@@ -46,19 +46,21 @@ class Prometheus(Server):
 
 
 @pytest.fixture
-def watched(launch, redis, tmp_path):
+def watched(start_gateway, durable_redis, tmp_path):
     """A gateway with two workers, two engines and a metrics key, which Prometheus is given as Compose gives it."""
     project = resolve(tmp_path, "monitoring", dotenv="RG_METRICS_KEY=watch")
     settings = tmp_path / "settings.toml"
     settings.write_text("max_background = 1")
-    assert succeeds(["redis-cli", "-u", redis.url, "config", "set", "maxmemory", "1gb"])
+    assert succeeds(["redis-cli", "-u", durable_redis.url, "config", "set", "maxmemory", "1gb"])
     with ScriptedEngine() as first, ScriptedEngine() as second:
         engines = (first, second)
         answer_with(engines, Answer(["o", 0.01, "k"], usage=USAGE))
         env = {"RG_METRICS_KEY": project["services"]["gateway"]["environment"]["RG_METRICS_KEY"]}
-        client = launch("--config", settings, "--workers", 2, engines=engines, store=redis.url, env=env)
+        client = start_gateway("--config", settings, "--workers", 2, engines=engines, store=durable_redis.url, env=env)
         with Prometheus(tmp_path, client.server.port, project["configs"]["metrics-key"]["content"]) as prometheus:
-            yield SimpleNamespace(client=client, engines=engines, redis=redis, settings=settings, prometheus=prometheus)
+            yield SimpleNamespace(
+                client=client, engines=engines, redis=durable_redis, settings=settings, prometheus=prometheus
+            )
 
 
 def answer_with(engines, answer):
