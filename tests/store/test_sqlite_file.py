@@ -12,13 +12,14 @@ import pytest
 
 from proxy.store.backend import Put, Renew, StoreError, now_ms
 from proxy.store.sqlite_backend import open_database
-from tests.store import raw
+from tests.support import raw_store
 from tests.support.client import after, user
 from tests.support.processes import until
 
 
 @pytest.fixture
 def store_kind():
+    """Narrows `store_url` and all that is built on it to SQLite, in this file."""
     return "sqlite"
 
 
@@ -39,16 +40,16 @@ def test_the_file_and_its_side_files_are_the_owners_alone(tmp_path, exists):
 
 
 def test_a_file_from_a_newer_release_is_refused(tmp_path, store_url):
-    with raw.database(store_url) as db:
+    with raw_store.database(store_url) as db:
         db.execute("PRAGMA user_version = 99")
     with pytest.raises(sqlite3.DatabaseError, match="newer release"):
         open_database(tmp_path / "store.db")
 
 
-async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(replica, engine, store_url):
-    gateway = await replica()
+async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(start_asgi_gateway, engine, store_url):
+    gateway = await start_asgi_gateway()
     first = await gateway.create(input="a")
-    with raw.database(store_url) as db:
+    with raw_store.database(store_url) as db:
         db.execute("BEGIN IMMEDIATE")
         waiting = asyncio.create_task(gateway.create(input="b"))
         await until(lambda: len(engine.requests) == 2)
@@ -77,8 +78,8 @@ async def test_the_room_of_expired_rows_goes_back_to_the_disk(backend, tmp_path)
     await until(lambda: on_disk() < 500_000)
 
 
-async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill(launch, engine):
-    gateway = launch("--workers", 3)
+async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill(start_gateway, engine):
+    gateway = start_gateway("--workers", 3)
 
     async def converse(name):
         link = {}
@@ -88,23 +89,23 @@ async def test_workers_share_the_file_and_what_they_acknowledged_survives_a_kill
 
     links = await asyncio.gather(*map(converse, "abcdefghij"))
     gateway.server.kill()
-    gateway = launch()
+    gateway = start_gateway()
     for name, link in zip("abcdefghij", links, strict=True):
         await gateway.create(input=f"{name}8", **link)
         assert [text for _, text in engine.said[::2]] == [f"{name}{step}" for step in range(9)]
 
 
-async def test_what_is_deleted_is_gone_from_the_file_even_under_traffic(launch, store_url):
-    gateway, other = launch(), launch()
+async def test_what_is_deleted_is_gone_from_the_file_even_under_traffic(start_gateway, store_url):
+    gateway, other = start_gateway(), start_gateway()
 
     async def traffic():
         while True:
             await other.stream_to_end(input=random.randbytes(500).hex(), background=True)
 
     async def erases(path, text):
-        assert text in raw.file_bytes(store_url)
+        assert text in raw_store.file_bytes(store_url)
         await gateway.ok("DELETE", path)
-        assert text not in raw.file_bytes(store_url)
+        assert text not in raw_store.file_bytes(store_url)
 
     busy = [asyncio.create_task(traffic()) for _ in range(3)]
     try:

@@ -14,6 +14,8 @@ RESET = Enum("Step", "RESET").RESET
 """A step that drops the connection."""
 PADDING = b": %b\n\n" % (b"." * 2**21)
 """A step that is more than the gateway buffers, so it handles the steps before this one before it sees those after."""
+VLLM_CARD = {"owned_by": "vllm"}
+"""The part of a model card by which the gateway knows vLLM."""
 
 
 @dataclass
@@ -82,7 +84,7 @@ class ScriptedEngine:
 
     def close(self):
         if self._thread.is_alive():
-            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._stop_listening(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -98,7 +100,16 @@ class ScriptedEngine:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, self.port, ssl_context=ssl_context, backlog=1024).start()
+        self._server = await self._loop.create_server(
+            self._runner.server, host, self.port, ssl=ssl_context, backlog=1024
+        )
+
+    async def _stop_listening(self):
+        """Returns once every socket is closed. aiohttp alone leaves those whose peer has yet to read or answer."""
+        self._server.close()
+        await self._runner.cleanup()
+        self._server.abort_clients()
+        await self._server.wait_closed()
 
     async def _handle(self, request):
         body = await request.read()
@@ -176,3 +187,10 @@ async def _whole(request, _, answer):
         message["tool_calls"] = list(calls.values())
     choice = {"index": 0, "message": message, "finish_reason": answer.finish}
     return _json({"id": "chatcmpl-1", "object": "chat.completion", "choices": [choice], "usage": answer.usage})
+
+
+def script_paused_answer(engine, *before, then=("done",)):
+    """Scripts an answer that stops halfway. Returns the event that lets it go on."""
+    resume = threading.Event()
+    engine.will(Answer([*before, resume, *then]))
+    return resume
