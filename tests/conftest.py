@@ -253,8 +253,8 @@ def serve_gateway(serve_app, sqlite_url):
         upstream = [getattr(engine, "url", engine) for engine in engines]
         app = create_app(Settings(**{"store": sqlite_url, "drain_timeout": 0, "upstream": upstream} | settings))
         client = await serve_app(app)
-        client.fleet = app.gateway.services.fleet
-        await until(client.fleet.is_settled)
+        client.fleet = app.gateway.fleet
+        await until(client.fleet.is_discovered)
         return client
 
     return start
@@ -270,7 +270,7 @@ async def start_asgi_gateway(engine, store_url):
             app = create_app(Settings(**{"upstream": [engine.url], "store": store_url, "api_key": keys} | settings))
             await stack.enter_async_context(app.lifespan())
             client = await stack.enter_async_context(Client("http://gateway", transport=httpx.ASGITransport(app)))
-            client.store = app.gateway.services.store
+            client.store = app.gateway.store
             await client.store.checked.wait()
             return client
 

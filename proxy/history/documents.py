@@ -83,8 +83,8 @@ def _decoded(file_data: str) -> bytes:
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(body)
     try:
-        letters = "".join(body.split()).rstrip("=")
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
+        letters = "".join(body.split()).rstrip("=").replace("-", "+").replace("_", "/")
+        return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
     except ValueError:
         raise _Unreadable("its 'file_data' is neither base64 nor a data URL") from None
 

@@ -61,7 +61,7 @@ def serve(settings: Settings) -> None:
             signal.signal(number, signal.SIG_IGN)
         uvicorn.Server(config).run([listener])
         return
-    with tempfile.TemporaryDirectory(prefix="responses-gateway-") as folder:
+    with listener, tempfile.TemporaryDirectory(prefix="responses-gateway-") as folder:
         os.environ[metrics.SHARED_FOLDER] = folder
         Multiprocess(config, [listener]).run()
 

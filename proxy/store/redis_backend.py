@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
-from contextlib import suppress
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
@@ -14,7 +13,7 @@ from redis.asyncio import Redis, RedisCluster
 
 from proxy.observe import metrics
 from proxy.store.backend import Ancestry, Append, Increment, Put, Row, StoreError, StoreUsage, Transaction
-from proxy.store.redis_client import connect, follow_primary
+from proxy.store.redis_client import connect, disconnect, follow_primary
 from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, AutoPipeline
 from proxy.wire.codec import encode
 
@@ -136,8 +135,7 @@ class RedisBackend:
         self._pipeline.close()
         if self._follower:
             self._follower.cancel()
-        with suppress(*FAILURES):
-            await self.client.aclose()
+        await disconnect(self.client)
 
 
 def _prefix(partition: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, override
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import Redis, RedisCluster, Sentinel, SentinelConnectionPool
@@ -16,6 +16,23 @@ from proxy.store.redis_pipeline import FAILURES
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 _CONNECT_SECONDS = 1.5
 _SENTINEL_POLL = 0.2
+
+
+class _SerialSentinel(Sentinel):
+    """Asks for the primary one caller at a time.
+
+    redis-py moves the Sentinel that answered to the front of its list by index. Two callers at once can overwrite
+    another Sentinel that way, which is then never asked again.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._discovering = asyncio.Lock()
+
+    @override
+    async def discover_master(self, service_name: str) -> Any:
+        async with self._discovering:
+            return await super().discover_master(service_name)
 
 
 def connect(url: str) -> Redis | RedisCluster:
@@ -70,9 +87,23 @@ def _client(url: str) -> Redis | RedisCluster:
     if not service:
         raise SettingsError("--store: name the Sentinel service, as in redis+sentinel://host:26379/mymaster")
     sentinel_options = options | sentinel_login | {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}
-    sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options, **options, **login)
+    sentinel = _SerialSentinel(addresses, sentinel_kwargs=sentinel_options, **options, **login)
     master: Redis = sentinel.master_for(unquote(service), db=int(database or 0))
     return master
+
+
+def _sentinel_pool(client: Redis | RedisCluster) -> SentinelConnectionPool | None:
+    pool = client.connection_pool if isinstance(client, Redis) else None
+    return pool if isinstance(pool, SentinelConnectionPool) else None
+
+
+async def disconnect(client: Redis | RedisCluster) -> None:
+    """Closes a client's connections, and those to its Sentinels."""
+    with suppress(*FAILURES):
+        await client.aclose()
+    if pool := _sentinel_pool(client):
+        with suppress(*FAILURES):
+            await pool.sentinel_manager.aclose()
 
 
 async def follow_primary(client: Redis | RedisCluster) -> None:
@@ -80,7 +111,7 @@ async def follow_primary(client: Redis | RedisCluster) -> None:
 
     After a planned failover the old primary takes writes for some seconds more, and then loses them.
     """
-    if not (isinstance(client, Redis) and isinstance(pool := client.connection_pool, SentinelConnectionPool)):
+    if (pool := _sentinel_pool(client)) is None:
         return
     while True:
         before = pool.master_address

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from proxy.cli.check import check
+from proxy.cli.check.command import check
 from proxy.observe.logs import log
 from proxy.settings import load_settings
 from tests.support.engine import PADDING, Answer, Refusal, ScriptedEngine, call, thought

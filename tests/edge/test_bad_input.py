@@ -5,7 +5,7 @@ import json
 import zlib
 
 import pytest
-import zstandard
+from compression import zstd
 
 from tests.support.client import WEATHER, function_call, function_output, user
 
@@ -108,7 +108,7 @@ async def test_limits_count_what_a_body_unpacks_to(start_gateway, engine):
         return (await gateway.post("/v1/responses", content=body, headers={"content-encoding": coding})).status_code
 
     fits, too_large = (json.dumps({"input": "a" * size}).encode() for size in (1987, 1988))
-    packers = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstandard.compress}
+    packers = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}
     for coding, pack in packers.items():
         bodies = (pack(fits), pack(too_large), pack(fits)[:12], b"not packed")
         assert [await status(body, coding) for body in bodies] == [200, 413, 400, 400], coding

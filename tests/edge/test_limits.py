@@ -5,7 +5,7 @@ import json
 import zlib
 
 import pytest
-import zstandard
+from compression import zstd
 
 from tests.support.client import after, user
 from tests.support.websocket import last_frame, open_websocket, send_turn
@@ -20,7 +20,7 @@ async def in_pieces(body):
 async def test_a_body_is_bounded_however_it_comes(serve_gateway, engine, path):
     gateway = await serve_gateway(engine, max_body=10_000)
     body = json.dumps({"model": "m", "input": "x" * 10_000}).encode()
-    packed = {"gzip": gzip.compress(body), "deflate": zlib.compress(body), "zstd": zstandard.compress(body)}
+    packed = {"gzip": gzip.compress(body), "deflate": zlib.compress(body), "zstd": zstd.compress(body)}
     for coding, content in [("identity", body), ("identity", in_pieces(body)), *packed.items()]:
         assert (await gateway.post(path, content=content, headers={"content-encoding": coding})).status_code == 413
 

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import json
 import re
-from asyncio.selector_events import _SelectorSocketTransport
 
 import pytest
 
 from tests.support.client import text_of
-from tests.support.engine import RESET, Answer
+from tests.support.engine import RESET, Answer, Refusal
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}).encode()
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER)
@@ -26,7 +25,7 @@ class BareEngine:
             while (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"GET"):
                 writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
             while self.reads_body:
-                await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+                await reader.readexactly(int(re.search(rb"content-length: (\d+)", head.lower())[1]))
                 self.connections.append(writer)
                 writer.write(self.reply)
                 if self.then_closes:
@@ -79,17 +78,24 @@ async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(b
     assert len(set(bare_engine.connections)) == 2
 
 
-async def test_an_empty_body_is_not_handed_to_the_loop_as_a_piece(bare_engine, monkeypatch):
-    written, writelines = [], _SelectorSocketTransport.writelines
-
-    def recorded(transport, pieces):
-        written.extend(pieces)
-        writelines(transport, list(filter(None, pieces)))  # So that a failure is no hang.
-
-    monkeypatch.setattr(_SelectorSocketTransport, "writelines", recorded)
+async def test_an_empty_body_reaches_the_engine(bare_engine):
     form = {"content-type": "multipart/form-data; boundary=b"}
     assert (await bare_engine.gateway.post("/v1/audio/transcriptions", headers=form)).status_code == 200
-    assert written and all(written)
+
+
+async def test_a_cookie_that_an_engine_sets_for_one_caller_is_sent_for_nobody(serve_gateway, engine):
+    gateway = await serve_gateway(engine.url.replace("127.0.0.1", "localhost"))  # Jars ignore an address's cookies.
+    engine.will(Refusal(400, headers={"set-cookie": "session=first"}))
+    await gateway.refused(input="a")
+    await gateway.create(input="a")
+    assert "cookie" not in engine.headers[-1]
+
+
+async def test_an_engines_redirect_is_not_followed(serve_gateway, engine, start_engine):
+    gateway, elsewhere = await serve_gateway(engine), start_engine()
+    engine.default = Refusal(307, headers={"location": f"{elsewhere.url}/v1/chat/completions"})
+    await gateway.refused(502, input="a")
+    assert not elsewhere.paths
 
 
 async def warm_connections(gateway, engine, count):

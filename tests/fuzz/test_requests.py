@@ -5,10 +5,10 @@ import json
 import zlib
 from urllib.parse import quote
 
-import zstandard
+from compression import zstd
 from websockets.asyncio.client import connect
 
-from proxy.edge.passthrough import ROUTES
+from proxy.edge.passthrough.relay import ROUTES
 from proxy.edge.routes import STANDALONE
 from tests.fuzz.engine import Bytes
 from tests.fuzz.mutation import BYTES, NUMBERS, TEXTS
@@ -16,7 +16,7 @@ from tests.fuzz.promises import answer_in, check_error, check_usable, listed, re
 from tests.support.client import KEY, user
 from tests.support.shapes import TERMINAL
 
-CODINGS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstandard.compress, "br": bytes, "": bytes}
+CODINGS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress, "br": bytes, "": bytes}
 HEADERS = """
     accept access-control-request-headers anthropic-beta anthropic-version authorization content-encoding content-type
     cookie origin traceparent tracestate x-api-key x-client-request-id x-request-id
@@ -97,8 +97,8 @@ async def _websocket_answer(socket):
 
 async def test_paths_queries_and_headers(fuzzed_gateway, raw_engine, run_fuzz_cases):
     async def case(rng, shown):
-        template = rng.choice(list(STANDALONE))
-        methods = [method for method in STANDALONE[template] if method != "WEBSOCKET"]
+        template = rng.choice(list(dict.fromkeys(route.path for route in STANDALONE)))
+        methods = [route.method for route in STANDALONE if route.path == template and route.method != "WEBSOCKET"]
         method = rng.choice(methods * 8 + ["GET", "POST", "PUT", "DELETE", "OPTIONS", "HEAD", "PATCH"])
         names = await _names(fuzzed_gateway, template, rng)
         names = {key: _escaped(rng.text(name) if rng.chance(0.3) else name) for key, name in names.items()}

@@ -3,8 +3,8 @@
 import gc
 import threading
 
-from proxy.history import history
-from proxy.translation.entries import Said
+from proxy.history import cache, replays
+from proxy.translation.entries import Message
 from tests.support.api_calls import create_chain, incompressible_text
 from tests.support.client import after, text_of, user
 from tests.support.engine import Answer
@@ -53,9 +53,10 @@ async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_h
 
 async def test_an_idle_worker_forgets_prompts(start_asgi_gateway, monkeypatch):
     def holds(text):
-        return any(type(thing) is Said and thing.pieces == [text] for thing in gc.get_objects())
+        return any(type(thing) is Message and thing.pieces == [text] for thing in gc.get_objects())
 
-    monkeypatch.setattr(history, "_CACHE_SECONDS", 0.5)
+    for module in (cache, replays):
+        monkeypatch.setattr(module, "CACHE_SECONDS", 0.5)
     gateway, replayed, chained = (
         await start_asgi_gateway(),
         incompressible_text("replayed", 9000),

@@ -258,11 +258,11 @@ async def test_every_write_can_be_made_twice(start_asgi_gateway, store_url):
     gateway, rules, seen = await start_asgi_gateway(), incompressible_text(0, 2000), []
 
     def wrap(_, apply):
-        async def twice(tree, changes):
-            if (shape := [(type(change), change.key) for change in changes]) not in seen:
+        async def twice(partition, transaction):
+            if (shape := [(type(step), step.key) for step in (*transaction.guards, *transaction.writes)]) not in seen:
                 seen.append(shape)
-                await apply(tree, changes)
-            return await apply(tree, changes)
+                await apply(partition, transaction)
+            return await apply(partition, transaction)
 
         return twice
 

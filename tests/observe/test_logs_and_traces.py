@@ -38,6 +38,7 @@ async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(observ
             "transport": "json",
             "status": "completed",
             "error": None,
+            "limit": None,
             "engine": engine.url,
             "input_tokens": 10,
             "cached_tokens": 0,

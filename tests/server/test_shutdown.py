@@ -10,10 +10,10 @@ from websockets.exceptions import ConnectionClosed
 
 from tests.support.api_calls import post_chat
 from tests.support.chain_traffic import ChainTraffic, count_turns
-from tests.support.client import text_of
+from tests.support.client import TENANT_FLAGS, text_of
 from tests.support.engine import Answer
 from tests.support.polling import wait_for_status, wait_until_finished
-from tests.support.processes import until
+from tests.support.processes import logged_turns, until
 from tests.support.streams import start_stream
 from tests.support.websocket import last_frame, open_websocket, send_turn
 
@@ -77,6 +77,25 @@ async def test_a_draining_replica_sends_its_clients_elsewhere(start_gateway, eng
             await asyncio.wait_for(idle.recv(), 15)
     resume_event.set()
     assert (await rest())["status"] == "completed"
+
+
+async def test_background_turns_that_finish_on_another_replica_are_not_counted_as_failures(
+    start_gateway, engine, resume_event
+):
+    leaving = start_gateway(*TENANT_FLAGS, "--max-background", 2, "--drain-delay", 0, "--drain-timeout", 0)
+    staying = start_gateway(*TENANT_FLAGS, "--max-turns", 2)  # So that the third is refused room at its first try.
+    engine.default = Answer([resume_event, "ok"])
+    turns = [await leaving.create(input="a", background=True) for _ in range(3)]
+    await until(lambda: len(engine.requests) == 2)
+    leaving.server.process.send_signal(signal.SIGTERM)
+    await exited(leaving)
+    await until(lambda: logged_turns(staying.server))
+    resume_event.set()
+    assert [(await wait_until_finished(staying, turn))["status"] for turn in turns] == ["completed"] * 3
+    await until(lambda: [line["status"] for line in logged_turns(staying.server)].count("completed") == 3)
+    assert [(line["status"], line["level"]) for line in logged_turns(leaving.server)] == [("handed_over", "info")] * 3
+    assert {line["status"] for line in logged_turns(staying.server)} == {"handed_over", "completed"}
+    assert 'status="failed"' not in (await staying.get("/metrics")).text
 
 
 async def test_a_rolling_restart_fails_no_request(start_gateway, engine, durable_redis):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from proxy.store.backend import Put, Renew, now_ms
+from proxy.store.backend import Put, Renew, Transaction, now_ms
 from proxy.store.records import FORMAT_VERSION
 from tests.store.write_sample import LONG_INPUT, SECRET
 from tests.support import raw_store
@@ -91,5 +91,5 @@ async def test_a_record_from_a_later_release_is_an_error_that_says_so(start_asgi
     response = await gateway.create(input="a")
     ((tree, key),) = raw_store.contents(store_url)
     later = bytes([FORMAT_VERSION + 1, 0]) + b"{}"
-    await backend.apply(tree, [Put(key, "done", "", "", later), Renew(key, now_ms() + 60_000)])
+    await backend.apply(tree, Transaction([Put(key, "done", "", "", later), Renew(key, now_ms() + 60_000)]))
     assert (await gateway.refused(500, input="b", **after(response)))["code"] == "unknown_record_format"

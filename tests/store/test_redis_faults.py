@@ -5,9 +5,9 @@ import contextlib
 import signal
 
 import pytest
-from redis import Redis
+from redis import Redis, exceptions
 
-from proxy.store.backend import Put
+from proxy.store.backend import Put, Transaction
 from proxy.store.store import open_backend
 from tests.support.api_calls import post_chat
 from tests.support.chain_traffic import ChainTraffic, count_turns
@@ -129,10 +129,10 @@ async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failo
     async with contextlib.aclosing(open_backend(f"redis+sentinel://127.0.0.1:{durable_redis.port}/main")) as backend:
         pool = backend.client.connection_pool
         pool.sentinel_manager.discover_master = ask_sentinel
-        await backend.apply("tree", [Put("before")])
+        await backend.apply("tree", Transaction([Put("before")]))
         with RedisServer(tmp_path) as primary, Redis(port=primary.port) as promoted:
             await pool.get_master_address()  # As each connection does when it opens.
-            await backend.apply("tree", [Put("after")])
+            await backend.apply("tree", Transaction([Put("after")]))
             assert promoted.keys() == [b"rg:{tree}:after"]
 
 
@@ -163,3 +163,22 @@ async def test_a_cluster_spreads_turns_and_serves_conversations(serve_gateway, e
         await gateway.create(input="again", conversation=conversation)
         assert [text for _, text in engine.said] == ["\n\n".join(["ok"] * 30), "all of them", "ok", "again"]
         await gateway.stop()
+
+
+async def test_callers_that_look_for_the_primary_at_once_lose_no_sentinel():
+    async def silent():
+        await asyncio.sleep(0)
+        raise exceptions.ConnectionError
+
+    async def answering():
+        state = {"is_master": True, "is_sdown": False, "is_odown": False, "num-other-sentinels": 2}
+        return {"service": state | {"ip": "127.0.0.1", "port": 1}}
+
+    url = "redis+sentinel://127.0.0.1:1,127.0.0.1:2,127.0.0.1:3/service"
+    async with contextlib.aclosing(open_backend(url)) as backend:
+        manager = backend.client.connection_pool.sentinel_manager
+        sentinels = list(manager.sentinels)
+        for sentinel, masters in zip(sentinels, (silent, answering, answering), strict=True):
+            sentinel.sentinel_masters = masters
+        await asyncio.gather(*(manager.discover_master("service") for _ in range(3)))
+        assert set(manager.sentinels) == set(sentinels)

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from proxy.store.backend import Put, Renew, StoreError, now_ms
+from proxy.store.backend import Put, Renew, StoreError, Transaction, now_ms
 from proxy.store.sqlite_backend import open_database
 from tests.support import raw_store
 from tests.support.client import after, user
@@ -60,7 +60,7 @@ async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(start_asg
 
 async def test_one_write_that_does_not_fit_fails_no_other(backend):
     def put(key, size):
-        return backend.apply("t", [Put(key, "s", "", "", bytes(size)), Renew(key, now_ms() + 60_000)])
+        return backend.apply("t", Transaction([Put(key, "s", "", "", bytes(size)), Renew(key, now_ms() + 60_000)]))
 
     await backend._writer.run(lambda db: db.execute("PRAGMA max_page_count = 100").fetchall())
     sizes = [10, 10, 10_000_000, 10]
@@ -73,7 +73,7 @@ async def test_the_room_of_expired_rows_goes_back_to_the_disk(backend, tmp_path)
         return sum(each.stat().st_size for each in tmp_path.glob("store.db*"))
 
     rows = ([Put(str(n), "s", "", "", bytes(4000)), Renew(str(n), now_ms() + 1)] for n in range(3000))
-    await backend.apply("t", [change for row in rows for change in row])
+    await backend.apply("t", Transaction([change for row in rows for change in row]))
     assert on_disk() > 12_000_000
     await until(lambda: on_disk() < 500_000)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import os
 import re
 import signal
@@ -33,6 +34,11 @@ async def until(condition, seconds=30):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         await asyncio.sleep(0.02)
     return value
+
+
+def logged_turns(server):
+    """The log line of each turn that a gateway process has ended."""
+    return [line for line in map(json.loads, server.log.split("\n")[:-1]) if line["message"] == "turn"]
 
 
 def _own_ports():

@@ -5,17 +5,18 @@ import cProfile
 import json
 from itertools import pairwise
 
-from proxy.translation.events import Events, payload
+from proxy.tools.registry import HOSTED_TOOLS
+from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
+from proxy.translation.events import EventBuffer
 from proxy.translation.lowering import lower
-from proxy.translation.output import Output
-from proxy.translation.reply import Expectation, Reply
+from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import Toolset, current_tools
 from proxy.translation.transcript import Transcript
 from proxy.wire.chat import ChunkReader
 from proxy.wire.codec import validate
 from proxy.wire.ids import Locator
-from proxy.wire.items import ITEMS, fill_type
-from proxy.wire.tools import TOOLS
+from proxy.wire.items import fill_type
+from proxy.wire.sse import SseEncoder
 from tests.support.client import WEATHER
 from tests.support.engine import sse
 
@@ -24,7 +25,7 @@ def entries_of(items):
     items = copy.deepcopy(items)
     for item in items:
         fill_type(item)
-    return [entry for item in validate(ITEMS, items, "input") for entry in lower(item, "input")]
+    return [entry for item in validate(HOSTED_TOOLS.items_adapter, items, "input") for entry in lower(item, "input")]
 
 
 def messages_in(transcript, instructions=None):
@@ -39,8 +40,8 @@ def messages_of(items, instructions=None):
 
 
 def toolset_of(tools, history=()):
-    notes = Transcript().extend(entries_of(list(history))).notes
-    return Toolset(current_tools(validate(TOOLS, list(tools), "tools"), notes))
+    control_items = Transcript().extend(entries_of(list(history))).control_items
+    return Toolset(current_tools(validate(HOSTED_TOOLS.tools_adapter, list(tools), "tools"), control_items))
 
 
 def stream_bytes(steps, finish="stop"):
@@ -51,15 +52,16 @@ def stream_bytes(steps, finish="stop"):
 
 def read_reply(reads, tools=(WEATHER,), **expected):
     """The output items and the events that these reads from an engine give."""
-    events, reader = Events(wanted=True), ChunkReader()
-    output = Output(Locator("0" * 16, "1" * 32), events, lambda _: None)
-    reply = Reply(output, Expectation(toolset_of(tools).offer("auto"), **expected))
+    events, reader = EventBuffer(), ChunkReader()
+    output = OutputBuilder(Locator("0" * 16, "1" * 32), events, lambda _: None, {})
+    reply = ChunkAssembler(output, ReplyOptions(toolset_of(tools).allowed_tools("auto"), **expected))
     for data in reads:
         for chunk in reader.feed(data):
             reply.feed(chunk)
     reply.end()
     reply.close()
-    return output.items, [json.loads(payload(frame)) for frame in events.take()]
+    frames = SseEncoder().encode(events.take()).split(b"\n\n")[:-1]
+    return output.items, [json.loads(frame.partition(b"data: ")[2]) for frame in frames]
 
 
 def output_of(steps, finish="stop", **options):

@@ -9,9 +9,18 @@ import pytest
 from proxy.engines.quirks import reshape_for
 from proxy.settings import Settings
 from proxy.translation import views
-from proxy.translation.entries import Call, Gap, Result, Said, Summary, Thought, ToolKey, Trigger
+from proxy.translation.entries import (
+    CompactionTrigger,
+    Deletion,
+    Message,
+    Reasoning,
+    Summary,
+    ToolCall,
+    ToolKey,
+    ToolResult,
+)
 from proxy.translation.rewrites import IMAGE_PLACEHOLDER, truncations, with_fewer_images
-from proxy.translation.transcript import Style, Transcript
+from proxy.translation.transcript import MessageStyle, Transcript
 from proxy.wire.errors import ApiError
 from tests.support.client import assistant, function_call, function_output, user
 from tests.support.engine import call, thought
@@ -24,12 +33,12 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
 def any_entries(rng):
     """In any order, with few call ids, so most of these histories are awkward and many are invalid."""
     kinds = [
-        lambda word: Said(rng.choice(["user", "user", "system", "assistant"]), [word]),
-        lambda word: Said(rng.choice(["user", "assistant"]), [word]),
-        lambda word: Thought(word),
-        lambda word: Call(rng.choice("ab"), ToolKey("function", None, word), "{}", optional=rng.random() < 0.7),
-        lambda word: Result(rng.choice("ab"), [word], stored=True),
-        lambda word: rng.choice([Gap(), Gap(), Trigger(), Summary(word, [], [])]),
+        lambda word: Message(rng.choice(["user", "user", "system", "assistant"]), [word]),
+        lambda word: Message(rng.choice(["user", "assistant"]), [word]),
+        lambda word: Reasoning(word),
+        lambda word: ToolCall(rng.choice("ab"), ToolKey("function", None, word), "{}", optional=rng.random() < 0.7),
+        lambda word: ToolResult(rng.choice("ab"), [word], stored=True),
+        lambda word: rng.choice([Deletion(), Deletion(), CompactionTrigger(), Summary(word, [], [])]),
     ]
     return [rng.choices(kinds, [3, 3, 2, 4, 3, 1])[0](f"<{index}>") for index in range(rng.randrange(1, 14))]
 
@@ -84,9 +93,9 @@ def test_any_history_is_portable_or_refused_and_does_not_depend_on_its_steps():
 def test_no_text_is_lost_or_repeated():
     rng = random.Random(1)
     for _ in range(2000):
-        entries = [entry for entry in any_entries(rng) if not isinstance(entry, Summary | Gap)]
+        entries = [entry for entry in any_entries(rng) if not isinstance(entry, Summary | Deletion)]
         if (messages := messages_or_refusal(Transcript().extend(entries))) != 400:
-            words = [entry.pieces[0] for entry in entries if isinstance(entry, Said | Result)]
+            words = [entry.pieces[0] for entry in entries if isinstance(entry, Message | ToolResult)]
             assert [str(messages).count(word) for word in words] == [1] * len(words), entries
 
 
@@ -103,11 +112,11 @@ def test_a_chain_equals_its_replay_and_each_turn_is_a_prefix_of_the_next():
 
 def test_what_goes_on_from_an_earlier_turn_equals_what_is_worked_out_afresh():
     renames = {ToolKey("function", None, f"<{index}>"): f"renamed_{index}" for index in range(0, 14, 2)}
-    styles = [Style(renames, reshape_for(model, Settings())) for model in ("m", "mistral", "llama-3.3")]
+    styles = [MessageStyle(renames, reshape_for(model, Settings())) for model in ("m", "mistral", "llama-3.3")]
 
     def all_views(transcript, style):
         shown = (view(transcript, style) for view in (views.in_style, views.without_earlier_reasoning))
-        return [*map(messages_if_any, shown), views.total_weight(transcript), views.opening(transcript)]
+        return [*map(messages_if_any, shown), views.total_size(transcript), views.thread_digest(transcript)]
 
     rng = random.Random(3)
     for seed in range(1500):
@@ -120,7 +129,7 @@ def test_what_goes_on_from_an_earlier_turn_equals_what_is_worked_out_afresh():
 
 @pytest.mark.parametrize("model", ["mistral", "llama-3.3"])
 def test_a_shape_is_the_same_in_runs_as_over_the_whole_history(model):
-    style = Style(reshape=reshape_for(model, Settings()))
+    style = MessageStyle(reshape=reshape_for(model, Settings()))
     for seed in range(60):
         chain, items = Transcript(), [assistant("Hello.")] * (seed % 2)
         chain = chain.extend(entries_of(items))
@@ -141,8 +150,8 @@ def test_forks_leave_their_parent_and_each_other_alone():
 def test_truncation_keeps_pairs_rules_and_the_request():
     for seed in range(100):
         entries = entries_of(agent_history(random.Random(seed), 12))
-        request = [entry for entry in entries if isinstance(entry, Said) and entry.role == "user"][-1]
-        needed = [entry for entry in entries if isinstance(entry, Said) and entry.role == "system"]
+        request = [entry for entry in entries if isinstance(entry, Message) and entry.role == "user"][-1]
+        needed = [entry for entry in entries if isinstance(entry, Message) and entry.role == "system"]
         shorter = list(truncations(entries))
         assert shorter and all(len(a) > len(b) for a, b in pairwise([entries, *shorter])), seed
         for kept in shorter:

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from proxy.translation.filters import BareInput, JsonFence, ThinkTags
-from proxy.wire.chat import BrokenAnswer
+from proxy.translation.filters import CustomToolInput, JsonFenceStripper, ThinkTagSplitter
+from proxy.wire.chat import MalformedReply
 from tests.support.client import WEATHER
 from tests.support.engine import call, sse, thought
 from tests.translation.pure import cut_at_random, more_arguments, output_of, read_reply, stream_bytes
@@ -117,7 +117,7 @@ def test_half_a_character_from_the_engine_is_replaced(half):
     ids=["no finish reason", "aborted", "no chunk", "empty"],
 )
 def test_what_is_no_whole_answer_fails(data):
-    with pytest.raises(BrokenAnswer):
+    with pytest.raises(MalformedReply):
         read_reply([data])
 
 
@@ -141,25 +141,25 @@ def through(new_filter, pieces):
     """What a filter gives out in all: its text, or for think tags its reasoning and its text."""
     stage = new_filter()
     given = [*map(stage.feed, pieces), stage.end()]
-    return tuple(map("".join, zip(*given, strict=True))) if new_filter is ThinkTags else "".join(given)
+    return tuple(map("".join, zip(*given, strict=True))) if new_filter is ThinkTagSplitter else "".join(given)
 
 
 @pytest.mark.parametrize(
     ("new_filter", "text", "expected"),
     [
-        (ThinkTags, " <think>a < b</think>c</think>", ("a < b", "c</think>")),
-        (ThinkTags, "<think>never closed</th", ("never closed</th", "")),
-        (ThinkTags, "<thinking>", ("", "<thinking>")),
-        (JsonFence, '```json\n{"a": "```"}\n```\n', '{"a": "```"}'),
-        (JsonFence, "```\n[1]```", "[1]"),
-        (JsonFence, ' {"a": 1}\n', ' {"a": 1}\n'),
-        (BareInput, json.dumps({"input": 'é😀 "a"\n\\n'}), 'é😀 "a"\n\\n'),
-        (BareInput, '{"input": "a", "why": "b"}', "a"),
-        (BareInput, '{"why": "b", "input": "a"}', "a"),
-        (BareInput, '{"patch": "a"}', "a"),
-        (BareInput, '{"input": "raw\nline \\d \\ud83d"}', "raw\nline \\d \ufffd"),
-        (BareInput, '{"input": "say "hi" now"}', 'say "hi" now'),
-        (BareInput, "*** Begin Patch", "*** Begin Patch"),
+        (ThinkTagSplitter, " <think>a < b</think>c</think>", ("a < b", "c</think>")),
+        (ThinkTagSplitter, "<think>never closed</th", ("never closed</th", "")),
+        (ThinkTagSplitter, "<thinking>", ("", "<thinking>")),
+        (JsonFenceStripper, '```json\n{"a": "```"}\n```\n', '{"a": "```"}'),
+        (JsonFenceStripper, "```\n[1]```", "[1]"),
+        (JsonFenceStripper, ' {"a": 1}\n', ' {"a": 1}\n'),
+        (CustomToolInput, json.dumps({"input": 'é😀 "a"\n\\n'}), 'é😀 "a"\n\\n'),
+        (CustomToolInput, '{"input": "a", "why": "b"}', "a"),
+        (CustomToolInput, '{"why": "b", "input": "a"}', "a"),
+        (CustomToolInput, '{"patch": "a"}', "a"),
+        (CustomToolInput, '{"input": "raw\nline \\d \\ud83d"}', "raw\nline \\d \ufffd"),
+        (CustomToolInput, '{"input": "say "hi" now"}', 'say "hi" now'),
+        (CustomToolInput, "*** Begin Patch", "*** Begin Patch"),
     ],
 )
 def test_filters(new_filter, text, expected):
@@ -169,9 +169,13 @@ def test_filters(new_filter, text, expected):
 @pytest.mark.parametrize(
     ("new_filter", "openings", "words"),
     [
-        (ThinkTags, ["", "<think>"], ["<think>", "</think>", "<", "</", "think>", " ", "\n", "a"]),
-        (JsonFence, ["", "```", "```json"], ["```", "`", "json", "j", " ", "\n", "{", "}"]),
-        (BareInput, ['{"input":"', "{"], ["\\ud83d", "\\ude00", "\\u00e9", "\\u", "\\", "\\n", '"', "}", "a", "😀"]),
+        (ThinkTagSplitter, ["", "<think>"], ["<think>", "</think>", "<", "</", "think>", " ", "\n", "a"]),
+        (JsonFenceStripper, ["", "```", "```json"], ["```", "`", "json", "j", " ", "\n", "{", "}"]),
+        (
+            CustomToolInput,
+            ['{"input":"', "{"],
+            ["\\ud83d", "\\ude00", "\\u00e9", "\\u", "\\", "\\n", '"', "}", "a", "😀"],
+        ),
     ],
     ids=["think tags", "fence", "bare input"],
 )
@@ -183,7 +187,13 @@ def test_filters_do_not_depend_on_how_text_is_cut(new_filter, openings, words):
 
 
 @pytest.mark.parametrize(
-    ("new_filter", "opening"), [(ThinkTags, ""), (JsonFence, ""), (JsonFence, "```json"), (JsonFence, "```json\n{")]
+    ("new_filter", "opening"),
+    [
+        (ThinkTagSplitter, ""),
+        (JsonFenceStripper, ""),
+        (JsonFenceStripper, "```json"),
+        (JsonFenceStripper, "```json\n{"),
+    ],
 )
 def test_a_blank_does_not_copy_the_blanks_before_it(new_filter, opening):
     text_filter, blanks = new_filter(), " " * 4_000_000
@@ -202,4 +212,4 @@ def test_any_text_survives_as_a_custom_tools_input():
     for _ in range(500):
         text = "".join(rng.choices('"\\/\n\t\0 {}:,un0é東😀\u2028', k=rng.randrange(20)))
         arguments = json.dumps({"input": text}, ensure_ascii=rng.random() < 0.5)
-        assert through(BareInput, cut_at_random(arguments, rng)) == text
+        assert through(CustomToolInput, cut_at_random(arguments, rng)) == text

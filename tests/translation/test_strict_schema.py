@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from proxy.translation.strict_schema import violation
+from proxy.translation.strict_schema import find_violation
 from tests.translation.pure import calls_made
 
 COUNT = {
@@ -23,7 +23,7 @@ COUNT = {
     ],
 )
 def test_an_answer_is_held_to_its_schema(text, reason):
-    assert violation(text, COUNT) == reason
+    assert find_violation(text, COUNT) == reason
 
 
 @pytest.mark.parametrize(
@@ -36,13 +36,13 @@ def test_an_answer_is_held_to_its_schema(text, reason):
     ],
 )
 def test_unique_items_are_compared_as_json(text, unique):
-    assert violation(text, {"uniqueItems": True}) == (None if unique else "$ breaks the schema's 'uniqueItems'")
-    assert violation(text, {"uniqueItems": False}) is None
+    assert find_violation(text, {"uniqueItems": True}) == (None if unique else "$ breaks the schema's 'uniqueItems'")
+    assert find_violation(text, {"uniqueItems": False}) is None
 
 
 def test_unique_items_are_not_compared_in_pairs():
     def work(count):
-        return calls_made(violation, json.dumps([{"n": n} for n in range(count)]), {"uniqueItems": True})
+        return calls_made(find_violation, json.dumps([{"n": n} for n in range(count)]), {"uniqueItems": True})
 
     work(1)  # The first check imports the library.
     assert work(500) < 15 * work(50)
@@ -65,4 +65,4 @@ def doubling(levels):
     ids=["slow pattern", "remote", "endless", "invalid", "exponential"],
 )
 def test_a_schema_that_cannot_be_checked_cheaply_is_left_to_the_engine(schema):
-    assert violation(json.dumps("a" * 60 + "b"), schema) is None
+    assert find_violation(json.dumps("a" * 60 + "b"), schema) is None

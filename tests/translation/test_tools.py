@@ -25,7 +25,7 @@ def namespace(name, *tools):
 
 
 def offered(tools, history=(), choice="auto"):
-    return list(toolset_of(tools, history).offer(choice).tools)
+    return list(toolset_of(tools, history).allowed_tools(choice).tools)
 
 
 def restored(kind, arguments):
@@ -65,7 +65,9 @@ def test_every_declaration_has_a_description_and_an_object_schema():
     grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "GO"'}
     tools = [function("bare"), function("strict", parameters={}, strict=True), SEARCH]
     tools += [{"type": "custom", "name": "go", "format": grammar}, {"type": "local_shell"}, {"type": "apply_patch"}]
-    declared = {tool["function"]["name"]: tool["function"] for tool in toolset_of(tools).offer("auto").declarations}
+    declared = {
+        tool["function"]["name"]: tool["function"] for tool in toolset_of(tools).allowed_tools("auto").declarations
+    }
     assert all(type(f["description"]) is str and f["parameters"]["type"] == "object" for f in declared.values())
     assert [name for name, f in declared.items() if "strict" in f] == ["strict"]
     assert grammar["definition"] in declared["go"]["description"]
@@ -160,6 +162,6 @@ def test_allowed_tools_are_not_each_searched_for_among_all_the_tools():
     def work(count):
         tools = [function(f"f{n}") for n in range(count)]
         choice = TypeAdapter(ToolChoice).validate_python({"type": "allowed_tools", "tools": tools})
-        return calls_made(toolset_of(tools).offer, choice)
+        return calls_made(toolset_of(tools).allowed_tools, choice)
 
     assert work(300) < 15 * work(30)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.edge.passthrough import ROUTES
+from proxy.edge.passthrough.relay import ROUTES
 from tests.support.client import user
 from tests.support.engine import PADDING, RESET, Answer, Refusal, sse
 
