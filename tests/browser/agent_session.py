@@ -2,7 +2,6 @@
 
 import json
 from itertools import cycle
-from os.path import commonprefix
 
 from tests.support.client import after, function_output, items_of, user
 from tests.support.engine import Answer, call, thought
@@ -44,6 +43,12 @@ ROUNDS = [
 ]
 
 
+def shared_length(first, second):
+    """The length of the prefix that two strings share."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 async def run_session(client, engine, turns, *, new_instructions_at=None):
     """Returns the responses, oldest first."""
     responses, cached, instructions, given = [], "", INSTRUCTIONS, user(ROUNDS[-1][1])
@@ -51,7 +56,7 @@ async def run_session(client, engine, turns, *, new_instructions_at=None):
     def answer(request):
         nonlocal cached
         prompt = json.dumps([request["tools"], request["messages"]])
-        hit, cached = len(commonprefix([cached, prompt])), prompt  # noqa: RUF071
+        hit, cached = shared_length(cached, prompt), prompt
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": len(json.dumps(steps)) // 4}
         return Answer(steps, usage=usage | {"prompt_tokens_details": {"cached_tokens": hit // 4}})
 

@@ -16,8 +16,8 @@ def test_the_instructions_change_the_memory_stays_and_an_interrupt_stops_the_ser
     monkeypatch.setenv("RG_API_KEY", "production:key")
     command = [sys.executable, "-m", "proxy", "--upstream", engine.url, "--store", f"sqlite:///{tmp_path}/store.db"]
     with pytest.raises(KeyboardInterrupt), serving(command, "/ready", tmp_path / "log") as url:
-        client = OpenAI(base_url=f"{url}/v1", api_key="demo")
-        converse(client, "m")
+        with OpenAI(base_url=f"{url}/v1", api_key="demo") as client:
+            converse(client, "m")
         raise KeyboardInterrupt
 
     last_turn = capsys.readouterr().out.rpartition("The engine was sent")[2]

@@ -34,6 +34,10 @@ class Prometheus(Server):
         self.api = httpx.Client(base_url=f"http://127.0.0.1:{port}/api/v1", trust_env=False, timeout=60)
         wait_for(lambda: self.api.get("/rules").is_success and self.values("up") == [1], 60)
 
+    def __exit__(self, *_):
+        self.api.close()
+        self.kill()
+
     def values(self, query):
         series = self.api.get("/query", params={"query": query}).raise_for_status().json()["data"]["result"]
         return [value for one in series if not math.isnan(value := float(one["value"][1]))]
