@@ -46,7 +46,7 @@ services:
 
   redis:
     <<: *service
-    image: redis:8.8.2-alpine
+    image: redis:8.12.0-alpine
     command:
       - redis-server
       - --appendonly
@@ -71,7 +71,7 @@ services:
   vllm:
     <<: *service
     profiles: [vllm]
-    image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.33.0}
+    image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
     command: >-
       ${VLLM_MODEL:-Qwen/Qwen3-8B}
       --port 8000
@@ -112,7 +112,7 @@ services:
   prometheus:
     <<: *service
     profiles: [monitoring]
-    image: prom/prometheus:v3.13.4
+    image: prom/prometheus:v3.17.0
     configs:
       - source: metrics-key
         target: /etc/prometheus/metrics-key
@@ -126,7 +126,7 @@ services:
   grafana:
     <<: *service
     profiles: [monitoring]
-    image: grafana/grafana:13.2.4
+    image: grafana/grafana:13.4.1
     environment:
       # Read-only and with no account, so there is no default password to forget.
       GF_AUTH_ANONYMOUS_ENABLED: "true"

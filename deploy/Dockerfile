@@ -1,5 +1,5 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag responses-gateway:0.1.0 .
-FROM python:3.13.15-slim-trixie AS base
+FROM python:3.15.2-slim-trixie AS base
 
 FROM base AS build
 WORKDIR /src

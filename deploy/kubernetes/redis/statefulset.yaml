@@ -16,7 +16,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: redis
-          image: redis:8.8.2-alpine
+          image: redis:8.12.0-alpine
           command: [redis-server]
           args: [
             --requirepass, "$(REDISCLI_AUTH)",
