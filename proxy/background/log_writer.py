@@ -91,7 +91,7 @@ def _last_status(events: list[Event]) -> str | None:
 
 
 async def _retry_through_outage(write: Callable[[], Awaitable[None]]) -> None:
-    """Nobody is waiting on a socket, and the writes are fenced, so a failover need not cost the answer."""
+    """Retries a store write for up to `OUTAGE_SECONDS`. No client waits on it, and a repeated write does no harm."""
     give_up_at = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:

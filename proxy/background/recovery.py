@@ -19,7 +19,7 @@ from proxy.turn.plan import Planner, TurnPlan
 from proxy.turn.resources import TurnResources
 from proxy.turn.state import State
 from proxy.wire.caller import Caller
-from proxy.wire.errors import ApiError
+from proxy.wire.errors import ApiError, LimitExceeded, unauthorized
 from proxy.wire.events import ItemEvent
 from proxy.wire.request import parse_request
 
@@ -31,7 +31,7 @@ _RESTART_WITHIN = 600
 
 
 class LeaseReaper:
-    """Finds the background turns whose owner has stopped renewing its lease, and recovers each."""
+    """Recovers the background turns whose owner has stopped renewing their leases, and renews this worker's own."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class LeaseReaper:
 
     async def tick(self, *, take_orphans: bool) -> None:
         """Renews this worker's own leases and, unless it is shutting down, takes those that have lapsed."""
-        mine = self._runner.jobs
+        mine = self._runner.owned
         # After a store outage every lease has lapsed. Living replicas get the time to renew theirs.
         most_orphans = _ORPHANS_PER_TICK if take_orphans and self._good_ticks >= _GRACE_TICKS else 0
         try:
@@ -70,39 +70,46 @@ class LeaseReaper:
         if not (taken := await take_over(self._jobs, address)):
             await self._jobs.release(address)
             return
-        # A turn with output may have run a tool, and its readers have seen tokens that a new run would not repeat.
-        untouched = taken.events and not any(isinstance(event, ItemEvent) for event in taken.events)
-        restart = await self._jobs.restart_of(address) if untouched else None
-        caller = self._caller_for(address, restart)
+        restart = await self._restart_record(taken)
+        may_try_again = time.time() < taken.stored.response["created_at"] + _RESTART_WITHIN
         async with AsyncExitStack() as held:
+            try:
+                if restart:
+                    held.enter_context(self._queue.place())
+            except LimitExceeded:
+                if may_try_again:
+                    return  # Its lease lapses again, and this replica or another has a new try.
+                restart = None
+            name = restart.tenant_name if restart else ""
+            caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
             ticket = await held.enter_async_context(self._admission.ticket(caller, "background"))
             ticket.report.response_id = response_id = taken.stored.response["id"]
-            if restart and (caller.policy or not caller.name):  # Otherwise its tenant has been removed.
-                try:
+            try:
+                if restart:
                     plan = await self._plan_again(ticket, taken, restart)
-                    held.enter_context(self._queue.place())
-                except ApiError as error:
-                    if (
-                        error.status in (429, 503)
-                        and time.time() < taken.stored.response["created_at"] + _RESTART_WITHIN
-                    ):
-                        # Its lease lapses again, and this replica or another has a new try.
-                        ticket.lifecycle.move_to(State.HANDED_OVER, error)
-                        return
-                else:
-                    self._runner.start(Job(plan, ticket, taken.claim, taken.next_sequence, True), held.pop_all())
+                    job = Job(plan, ticket, taken.claim, taken.next_sequence, restartable=True)
+                    self._runner.start(job, held.pop_all())
                     log.info("Restarted %s, whose replica was lost", response_id)
+                    return
+            except ApiError as error:
+                if error.status in (429, 503) and may_try_again:
+                    ticket.lifecycle.move_to(State.HANDED_OVER, error)
                     return
             lost = ApiError(503, "replica_lost", "The replica that ran this response was lost. Send the request again.")
             await end_from_log(self._resources, taken, lost)
             ticket.lifecycle.fail(lost)
 
-    def _caller_for(self, address: Address, restart: RestartRecord | None) -> Caller:
-        name = restart.tenant_name if restart else ""
-        return Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
+    async def _restart_record(self, taken: TakenTurn) -> RestartRecord | None:
+        """What the turn can be started again from, or None if it cannot be."""
+        # A turn with output may have run a tool, and its readers have seen tokens that a new run would not repeat.
+        if not taken.events or any(isinstance(event, ItemEvent) for event in taken.events):
+            return None
+        return await self._jobs.restart_of(taken.claim.address)
 
     async def _plan_again(self, ticket: Ticket, taken: TakenTurn, restart: RestartRecord) -> TurnPlan:
         """Plans the stored request afresh, under the id, the time and the status that its client knows."""
+        if restart.tenant_name and ticket.caller.policy is None:
+            raise unauthorized("Its tenant has been removed.")
         stored = taken.stored
         request = parse_request(restart.request | {"input": Raw(stored.input)})
         plan = await self._planner.plan(ticket, request, locator=taken.claim.address.locator)

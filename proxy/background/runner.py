@@ -40,7 +40,7 @@ class BackgroundRunner:
     def __init__(
         self, admission: Admission, planner: Planner, resources: TurnResources, queue: BackgroundQueue
     ) -> None:
-        self.jobs: dict[Address, Job] = {}
+        self.owned: dict[Address, Job] = {}
         """The turns that are waiting or running here."""
         self._admission = admission
         self._planner = planner
@@ -65,7 +65,7 @@ class BackgroundRunner:
     def start(self, job: Job, held: AsyncExitStack) -> None:
         """Runs a job once it has a slot. `held` has its ticket and its place in the queue, and is closed after it."""
         job.ticket.lifecycle.move_to(State.QUEUED)
-        self.jobs[job.claim.address] = job
+        self.owned[job.claim.address] = job
         self._resources.tasks.spawn(self._run(job, held))
 
     async def _run(self, job: Job, held: AsyncExitStack) -> None:
@@ -83,18 +83,18 @@ class BackgroundRunner:
             with suppress(StoreError):
                 await end_turn(resources, address, error)
         finally:
-            if self.jobs.get(address) is job:
-                del self.jobs[address]
+            if self.owned.get(address) is job:
+                del self.owned[address]
 
     async def cancel(self, address: Address) -> None:
         """Cancels a turn, on whichever replica it runs."""
         await end_turn(self._resources, address, Cancelled())
-        if job := self.jobs.get(address):
+        if job := self.owned.get(address):
             job.ticket.cancel_scope.cancel(Cancelled())
 
 
 def _needs_credentials(plan: TurnPlan) -> bool:
-    """A caller's credentials are never stored, so no other replica could start such a turn again."""
+    """Whether the turn needs the caller's credentials. Those are never stored, so no other replica could restart it."""
     caller = plan.caller
     forwarded = caller.credentials and not all(engine.api_key for engine in plan.settings.engines())
     return bool(forwarded or caller.scope) or any(tool.holds_credentials for tool in plan.tools.hosted)

@@ -6,9 +6,9 @@ import io
 import time
 import zlib
 
+import zstandard
 from starlette.types import Receive
 
-from proxy import zstd
 from proxy.deadline import Deadline
 from proxy.edge.auth import HeaderMap
 from proxy.settings import Settings
@@ -58,9 +58,9 @@ def _decompressed(data: bytes, coding: str, most: int) -> bytes:
             case "gzip" | "x-gzip":
                 return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
             case "zstd":
-                return zstd.decompress(data, most)
+                return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most)
             case "deflate":
                 return zlib.decompressobj().decompress(data, most)
-    except (OSError, EOFError, zlib.error, zstd.ZstdError):
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
         raise invalid(None, f"The body is not the {coding} that Content-Encoding says it is.") from None
     raise ApiError(415, "unsupported_encoding", f"Content-Encoding {quoted(coding)} is not gzip, zstd or deflate.")

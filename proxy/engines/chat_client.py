@@ -14,7 +14,7 @@ from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import CHAT, Engine
 from proxy.engines.errors import EngineError, error_from_body
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
-from proxy.engines.router import Route, Router
+from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
 from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.transcript import Prompt
@@ -29,7 +29,7 @@ class ChatClient(Struct):
     """Sends one turn's chat requests along its route, and adds their times and tokens to its report."""
 
     router: Router
-    route: Route
+    route: ModelRoute
     report: TurnReport
     flush: Callable[[], Awaitable[None]] | None = None
     """Sends the events so far. With none, nobody is reading tokens, so the engine is not asked to stream them."""

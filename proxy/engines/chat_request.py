@@ -27,7 +27,9 @@ class ChatRequest(Struct):
 
     def encoded(self) -> list[bytes]:
         """The body, in pieces."""
-        fields = self.fields | {"stream_options": {"include_usage": True}} if self.fields.get("stream") else self.fields
+        fields = self.fields
+        if "stream_options" in fields and not fields["stream"]:  # A quirk turned streaming off. vLLM refuses the pair.
+            fields = self.with_fields(stream_options=None).fields
         tools = (
             (b',"tools":', encode(self.tools) if self.tools else self.allowed_tools.encoded)
             if self.allowed_tools.tools
@@ -36,6 +38,11 @@ class ChatRequest(Struct):
         messages = [b","] * (2 * len(self.prompt.encoded) - 1)
         messages[::2] = self.prompt.encoded
         return [encode(fields)[:-1], *tools, b',"messages":[', *messages, b"]}"]
+
+
+def stream_fields(*, stream: bool) -> Json:
+    """The chat fields that ask for a stream with its token counts, or for none."""
+    return {"stream": True, "stream_options": {"include_usage": True}} if stream else {"stream": False}
 
 
 def sampling_fields(request: ResponseRequest) -> Json:

@@ -26,7 +26,7 @@ _RETRY_SHARE = 0.2
 _RETRY_RESERVE = 100.0
 
 
-class Route(Struct):
+class ModelRoute(Struct):
     """Where a request can go: its model, and the key that keeps its thread on one engine.
 
     `listed` is whether some engine lists the model. If none does, any engine may be given the request.
@@ -67,7 +67,7 @@ class Router:
         return next((model for pattern, model in aliases.items() if fnmatchcase(name, pattern)), name)
 
     def label(self, name: str) -> str:
-        """What `Route.label` would be for a request that was refused before it had a route. It does no I/O."""
+        """What `ModelRoute.label` would be for a request that was refused before it had a route. It does no I/O."""
         served = self.fleet.models()
         model = next(iter(served)) if not name and len(served) == 1 else self.resolve(name)
         return model if model in served else metrics.OTHER
@@ -77,7 +77,7 @@ class Router:
         patterns = caller.policy.models if caller.policy else None
         return patterns is None or any(fnmatchcase(model, pattern) for pattern in patterns)
 
-    async def route(self, caller: Caller, name: str) -> Route:
+    async def route(self, caller: Caller, name: str) -> ModelRoute:
         """The route for the model that a request names. Raises a 404 or a 503 if there is none."""
         fleet, model = self.fleet, self.resolve(name)
         listed = bool(fleet.engines_for(model))
@@ -86,13 +86,13 @@ class Router:
             listed = bool(fleet.engines_for(model))
         if self.allows(caller, model):
             if listed:
-                return Route(model, listed=True)
+                return ModelRoute(model, listed=True)
             if not fleet.engines or model in fleet.departed_models or model in fleet.declared_models():
                 raise _unavailable(model)
             # An engine that takes any name serves some model under it, which a tenant's list may not allow.
             restricted = caller.policy is not None and caller.policy.models is not None and bool(fleet.models())
             if self._accepts_any_name() and not restricted:
-                return Route(model, listed=False)
+                return ModelRoute(model, listed=False)
         if any(engine.needs_caller_key for engine in fleet.engines):
             await self._auth.verify(caller)  # The names below were learned with another caller's key.
         served = ", ".join(sorted(name for name in fleet.models() if self.allows(caller, name))[:20])
@@ -121,11 +121,11 @@ class Router:
             raise missing("model")
         return models[0] if models else ""
 
-    def _serving(self, route: Route) -> list[Engine]:
+    def _serving(self, route: ModelRoute) -> list[Engine]:
         engines = (self.fleet.engines_for(route.model) if route.listed else None) or self.fleet.engines
         return [engine for engine in engines if not engine.settings.drain]
 
-    def _choose(self, route: Route, serving: list[Engine], candidates: list[Engine]) -> Engine:
+    def _choose(self, route: ModelRoute, serving: list[Engine], candidates: list[Engine]) -> Engine:
         """Picks the engine that the thread's key ranks highest among those that are not overloaded."""
         if len(serving) == 1:
             chosen = home = candidates[0]
@@ -139,7 +139,7 @@ class Router:
         metrics.engine_requests(chosen.name, "hit" if chosen is home else "miss").inc()
         return chosen
 
-    async def run[T](self, route: Route, exchange: Callable[[Engine], Awaitable[T]]) -> T:
+    async def run[T](self, route: ModelRoute, exchange: Callable[[Engine], Awaitable[T]]) -> T:
         """Runs `exchange` on an engine of the route, and on another for as long as its failure allows that."""
         self._retry_budget = min(self._retry_budget + _RETRY_SHARE, _RETRY_RESERVE)
         tried: list[Engine] = []

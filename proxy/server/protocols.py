@@ -96,7 +96,7 @@ class BoundedHttp(_Bounded, HttpToolsProtocol):
 
     _read_timer: asyncio.TimerHandle | None = None
     _head_size: int | None = None
-    """Of a head that has begun and not ended."""
+    """The bytes so far of the head that is arriving, or None if none is."""
     _within_request = False
     _unanswered = 0
 

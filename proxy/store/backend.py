@@ -24,6 +24,7 @@ class Row(Struct, frozen=True):
     uses: str = ""
     """The keys, with spaces between them, of rows that have to live as long as this one."""
     number: int = 0
+    """A counter, which only `Increment` changes."""
 
 
 ANY = "*"
@@ -72,6 +73,7 @@ class Renew(Write):
     """Puts off the expiry of a row, its ancestors and the rows they use, up to the first that lives long enough."""
 
     expires: int
+    """In milliseconds since the Unix epoch, as `now_ms` gives."""
 
 
 class Append(Write):
@@ -140,7 +142,7 @@ class Backend(Protocol):
         """Follows parents to the root, or to a row in `stops`, which is not returned."""
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
-        """Runs the transaction atomically. Returns False if a guard failed."""
+        """Runs the transaction as if alone in its partition. Returns False if a guard failed."""
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         """Up to `limit` entries of a log whose end is past `after`, each with its end."""

@@ -80,7 +80,10 @@ class Jobs:
         claim, address = Claim(turn.address, new_state("queued")), turn.address
         writes = await self._appending(address, chunk)
         if restart:
-            writes += [Put(address.job, data=await pack_value(restart)), Renew(address.job, self._turns.expiry())]
+            writes += [
+                Put(address.restart, data=await pack_value(restart)),
+                Renew(address.restart, self._turns.expiry()),
+            ]
         # The lease comes first: a turn with none could stay unfinished for ever.
         await self._backend.lease([claim.address.lease], LEASE_SECONDS)
         await self._turns.add(turn, claim.state, Transaction(writes))
@@ -119,7 +122,12 @@ class Jobs:
         """Ends a turn. Its record, its terminal event and its conversation's new items are one transaction."""
         address, expires = claim.address, self._turns.expiry()
         packed = await pack_turn(turn, DONE, expires)
-        writes = [Delete(address.job), *packed.writes, Renew(VERSION, expires), *await self._appending(address, chunk)]
+        writes = [
+            Delete(address.restart),
+            *packed.writes,
+            Renew(VERSION, expires),
+            *await self._appending(address, chunk),
+        ]
 
         async def commit(also: Transaction) -> bool:
             own = Transaction(writes, [Guard(address.response, claim.state)], even_when_full=True)
@@ -145,7 +153,7 @@ class Jobs:
         return None
 
     async def restart_of(self, address: Address) -> RestartRecord | None:
-        (row,) = await self._backend.read([(address.partition, address.job)])
+        (row,) = await self._backend.read([(address.partition, address.restart)])
         return unpack_value(row.data, RestartRecord) if row else None
 
     async def is_running(self, address: Address) -> bool:

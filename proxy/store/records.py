@@ -5,9 +5,9 @@ import math
 from itertools import pairwise
 
 import msgspec
+import zstandard
 from msgspec import Raw, Struct
 
-from proxy import zstd
 from proxy.store.backend import now_ms
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError
@@ -69,7 +69,7 @@ async def pack(document: bytes, compressed_prefix: CompressedPrefix | None = Non
 
 
 def _compressed(parts: list[memoryview]) -> list[bytes]:
-    return [zstd.compress(part, level=1) for part in parts]
+    return list(map(zstandard.ZstdCompressor(1).compress, parts))
 
 
 async def pack_value(value: object) -> bytes:
@@ -81,7 +81,7 @@ def unpack(data: bytes) -> bytes:
     if data.startswith(_PLAIN):
         return data[2:]
     if data.startswith(_ZSTD):
-        return zstd.decompress(memoryview(data)[2:])
+        return zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress(memoryview(data)[2:])
     raise ApiError(500, "unknown_record_format", "A newer release of the gateway stored this. Upgrade this replica.")
 
 

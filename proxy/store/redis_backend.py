@@ -64,8 +64,8 @@ class RedisBackend:
             return await self._pipeline.send(("EVAL", script.source, *operands), retry_for)
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        is_healthy = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
-        return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*is_healthy))]
+        answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
+        return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
     async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
         found = await self._call("walk", self._evaluate(_WALK, _prefix(partition), start, " ".join(stops)))

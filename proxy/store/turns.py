@@ -104,7 +104,7 @@ class Address(Struct, frozen=True):
         return f"l{self.turn}"
 
     @property
-    def job(self) -> str:
+    def restart(self) -> str:
         """The key of a background turn's `RestartRecord`."""
         return f"j{self.turn}"
 
@@ -281,7 +281,7 @@ class Turns:
             (row,) = await self._backend.read([(partition, key)])
             if row and status_of(row) == DELETED:
                 return row.state == tombstone and row.parent != _LOST  # True only for our own write, sent twice.
-            writes: list[Write] = [Delete(address.log), Delete(address.job)]
+            writes: list[Write] = [Delete(address.log), Delete(address.restart)]
             if row:
                 writes += [Put(key, tombstone, row.parent), *(Increment(name, -1) for name in row.uses.split())]
                 writes += [Publish(address.claim_topic), Publish(address.log)]

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self
 
 from proxy.engines.chat_client import ChatClient
-from proxy.engines.router import Route, Router
+from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
 from proxy.turn.cancel_scope import CancelScope
 from proxy.turn.limits import InFlight, TokenQuota
@@ -72,7 +72,7 @@ class Ticket:
             self._in_flight.discard(self.cancel_scope)
             self.report.publish(lifecycle.state, lifecycle.error)
 
-    async def admit(self, model: str, priority: object) -> Route:
+    async def admit(self, model: str, priority: object) -> ModelRoute:
         """Checks every limit, takes a place in the worker, and returns the route to the model's engines."""
         caller = self.caller
         try:
@@ -87,7 +87,7 @@ class Ticket:
         self.report.model = route.label
         return route
 
-    def chat_client(self, route: Route, flush: Callable[[], Awaitable[None]] | None = None) -> ChatClient:
+    def chat_client(self, route: ModelRoute, flush: Callable[[], Awaitable[None]] | None = None) -> ChatClient:
         """A client whose generations count towards this ticket."""
         return ChatClient(self._router, route, self.report, flush)
 

@@ -72,7 +72,7 @@ class InFlight:
 
 
 def _tenant(caller: Caller) -> str:
-    """A named tenant's sign-on users have histories of their own, but share its limits."""
+    """The name under which a caller's work is counted. A named tenant's sign-on users all share its limits."""
     return caller.name or caller.tenant
 
 

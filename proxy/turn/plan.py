@@ -8,7 +8,7 @@ from msgspec import Struct
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.chat_request import sampling_fields
 from proxy.engines.quirks import reshape_for
-from proxy.engines.router import Route
+from proxy.engines.router import ModelRoute
 from proxy.history.input import InputReader, TurnInput
 from proxy.history.loaded import NO_HISTORY, LoadedHistory
 from proxy.history.loader import HistoryLoader
@@ -44,7 +44,7 @@ class TurnPlan(Struct, frozen=True):
     options: Options
     settings: Settings
     """As they were when the turn was planned."""
-    route: Route
+    route: ModelRoute
     history: LoadedHistory
     input: TurnInput
     tools: DeclaredTools
@@ -108,7 +108,7 @@ class Planner:
         self,
         caller: Caller,
         request: ResponseRequest,
-        route: Route,
+        route: ModelRoute,
         history: LoadedHistory,
         turn_input: TurnInput,
         locator: Locator | None = None,
@@ -121,7 +121,9 @@ class Planner:
             caller=caller,
             options=request.options,
             settings=settings,
-            route=Route(route.model, route.listed, partial(_affinity_key, caller.tenant, request.options, transcript)),
+            route=ModelRoute(
+                route.model, route.listed, partial(_affinity_key, caller.tenant, request.options, transcript)
+            ),
             history=history,
             input=turn_input,
             tools=tools,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from proxy.engines.chat_request import ChatRequest
+from proxy.engines.chat_request import ChatRequest, stream_fields
 from proxy.translation import views
 from proxy.translation.entries import Entry
 from proxy.translation.toolset import AllowedTools, Tool
@@ -69,7 +69,7 @@ class PromptBuilder:
         options = self.plan.options
         forgets = options.reasoning and options.reasoning.context == "current_turn"
         transcript = (views.without_earlier_reasoning if forgets else views.in_style)(self.transcript, self.style)
-        fields = self.plan.prompt.fields | {"stream": self._stream}
+        fields = self.plan.prompt.fields | stream_fields(stream=self._stream)
         if self._tokens_left is not None:
             fields["max_tokens"] = max(self._tokens_left, 1)
         if response_format:

@@ -48,7 +48,7 @@ class Lifecycle:
         self.error: ApiError | None = None
 
     @property
-    def is_committed(self) -> bool:
+    def reply_has_begun(self) -> bool:
         """Whether it is too late to answer with an HTTP status."""
         return self.state is not State.PENDING
 
@@ -61,7 +61,7 @@ class Lifecycle:
             raise RuntimeError(f"a turn cannot go from {self.state} to {state}")
         self.state, self.error = state, error
 
-    def commit(self) -> None:
+    def begin_reply(self) -> None:
         """Notes that the reply has begun, unless the client had the id already."""
         if self.state is State.PENDING:
             self.move_to(State.IN_PROGRESS)
@@ -71,4 +71,4 @@ class Lifecycle:
         if isinstance(error, Cancelled):
             self.move_to(State.CANCELLED, error)
         else:
-            self.move_to(State.FAILED if self.is_committed or error.status >= 500 else State.REFUSED, error)
+            self.move_to(State.FAILED if self.reply_has_begun or error.status >= 500 else State.REFUSED, error)

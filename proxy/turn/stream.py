@@ -1,7 +1,8 @@
 """Where a turn's events go, and the heartbeat that keeps that from falling silent."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from proxy.store.conversations import Conversation
@@ -66,7 +67,6 @@ class EventStream:
         self._loop = asyncio.get_running_loop()
         self._sending = False
         self._sent_at = self._loop.time()
-        self._timer: asyncio.TimerHandle | None = None
         self._heartbeat: asyncio.Task[None] | None = None
 
     async def flush(self) -> None:
@@ -83,15 +83,14 @@ class EventStream:
 
     async def finish(self, result: TurnResult) -> None:
         """Sends the events so far, and the terminal event."""
-        self.stop_heartbeat()
         while self._heartbeat:
             await asyncio.wait([self._heartbeat])
         self._events.emit_end(result.response, result.error if self._sink.takes_error_event else None)
-        self._lifecycle.commit()
+        self._lifecycle.begin_reply()
         await self._sink.finish(self._events.take(), result)
 
     async def _send(self) -> None:
-        self._lifecycle.commit()
+        self._lifecycle.begin_reply()
         self._sending, events = True, self._events.take()
         try:
             await self._sink.send(events)
@@ -102,18 +101,20 @@ class EventStream:
             self._sending = False
             self._sent_at = self._loop.time()
 
-    def start_heartbeat(self, interval: float) -> None:
+    @contextmanager
+    def heartbeats(self, interval: float) -> Iterator[None]:
+        """Within this block, the stream is never silent for longer than `interval`."""
         self._timer = self._loop.call_later(interval, self._on_timer, interval)
-
-    def stop_heartbeat(self) -> None:
-        if self._timer:
+        try:
+            yield
+        finally:
             self._timer.cancel()
 
     def _on_timer(self, interval: float) -> None:
         silent_for = 0.0 if self._sending or self._heartbeat else self._loop.time() - self._sent_at
         if silent_for >= interval - _TIMER_SLACK:
             self._emit_heartbeat()
-            self._lifecycle.commit()
+            self._lifecycle.begin_reply()
             self._heartbeat = self._loop.create_task(self._send_heartbeat())
             silent_for = 0.0
         self._timer = self._loop.call_later(interval - silent_for, self._on_timer, interval)

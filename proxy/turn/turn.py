@@ -63,20 +63,16 @@ class Turn:
         A failure is raised as an ApiError while the turn is `PENDING`. After that it is part of the Response.
         """
         stream = self._stream
-        if stream:
-            stream.start_heartbeat(self._heartbeat_interval())
-        try:
+        with stream.heartbeats(self._heartbeat_interval()) if stream else nullcontext():
             result = await self._produce(slot)
-            await self._ticket.charge()
-            result = await self._store(result)
+        await self._ticket.charge()
+        result = await self._store(result)
+        try:
             if stream:
                 await stream.finish(result)
         except HandedOver:
             self._lifecycle.move_to(State.HANDED_OVER)
             return self._response
-        finally:
-            if stream:
-                stream.stop_heartbeat()
         if result.error:
             self._lifecycle.fail(result.error)
         else:
@@ -91,7 +87,7 @@ class Turn:
         return settings.heartbeat
 
     def _emit_status(self) -> None:
-        """This is the heartbeat too. An SSE comment would not do: Codex resets its idle timer only for real events."""
+        """Emits the status event, which is also the heartbeat: Codex resets its idle timer only for real events."""
         self._events.emit_status(self._response)
 
     async def _produce(self, slot: AbstractAsyncContextManager[None]) -> TurnResult:
@@ -108,7 +104,7 @@ class Turn:
             return self._failure(internal_error())
         except asyncio.CancelledError:
             # The server, or an app around the middleware, has given up on the request.
-            if self._is_committed():
+            if self._reply_has_begun():
                 self._resources.tasks.spawn(self._write(self._failure(Cancelled())))
             raise
         return self._result(finished(self._response, incomplete_reason), None)
@@ -120,17 +116,17 @@ class Turn:
         if self._stream:
             await self._stream.flush()
 
-    def _is_committed(self) -> bool:
+    def _reply_has_begun(self) -> bool:
         # Output that came in the same read as a failure has not been sent, but how bytes were split must not matter.
         if self._stream and self._tool_loop.has_model_output:
-            self._lifecycle.commit()
-        return self._lifecycle.is_committed
+            self._lifecycle.begin_reply()
+        return self._lifecycle.reply_has_begun
 
     def _failure(self, error: ApiError) -> TurnResult:
         """The result of a turn that `error` has ended. It raises the error instead if an HTTP status is possible."""
         if self._tool_loop.ran_tools:
             error.headers["x-should-retry"] = "false"  # The SDKs would otherwise run the tools a second time.
-        if not self._is_committed():
+        if not self._reply_has_begun():
             raise error
         self._output.abandon()
         return self._result(failed(self._response, error), error)

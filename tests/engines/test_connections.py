@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.support.client import text_of
 from tests.support.engine import RESET, Answer, Refusal
+from tests.support.processes import until
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}).encode()
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER)
@@ -41,9 +44,8 @@ async def bare_engine(serve_gateway):
     """An engine on a bare TCP socket, whose `gateway` is a client of a gateway in front of it."""
     engine = BareEngine()
     async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
-        engine.gateway = await serve_gateway(
-            f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", probe_interval=3600
-        )
+        engine.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        engine.gateway = await serve_gateway(engine, probe_interval=3600)
         yield engine
         for writer in engine.connections:
             writer.close()
@@ -70,12 +72,34 @@ async def test_what_is_no_whole_answer_is_an_error_of_the_engine(bare_engine, re
     assert (await bare_engine.gateway.ask(input="a")).status_code in (502, 503)
 
 
-async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(bare_engine):
+@pytest.mark.parametrize("size", [30_000, 900_000, 30_000_000])
+async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(bare_engine, size):
     bare_engine.reply, bare_engine.reads_body = b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n", False
-    assert (await bare_engine.gateway.ask(input="a" * 30_000_000, store=False)).status_code in (400, 413)
+    assert (await bare_engine.gateway.ask(input="a" * size, store=False)).status_code in (400, 413)
     bare_engine.reply, bare_engine.reads_body = WHOLE, True
     assert text_of(await bare_engine.gateway.create(input="a")) == "ok"
     assert len(set(bare_engine.connections)) == 2
+
+
+@pytest.mark.parametrize(
+    "reply", [b"", b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n"], ids=["left", "refused"]
+)
+async def test_a_request_that_an_engine_never_reads_leaves_no_socket_open(bare_engine, start_gateway, reply):
+    bare_engine.reply, bare_engine.reads_body = reply, False
+    gateway = await asyncio.to_thread(start_gateway, "--probe-interval", 3600, engines=[bare_engine])
+    descriptors = Path(f"/proc/{gateway.server.process.pid}/fd")
+
+    def sockets():
+        with contextlib.suppress(FileNotFoundError):
+            return {link for entry in descriptors.iterdir() if (link := os.readlink(entry)).startswith("socket:")}
+
+    before = await until(sockets)
+    asking = asyncio.create_task(gateway.ask(input="a" * 30_000_000, store=False))
+    await until(lambda: bare_engine.connections)
+    if not reply:
+        asking.cancel()
+    await asyncio.wait([asking])
+    await until(lambda: (now := sockets()) and now <= before)
 
 
 async def test_an_empty_body_reaches_the_engine(bare_engine):

@@ -32,5 +32,5 @@ def test_a_turn_ends_once(final):
 
 
 def test_a_heartbeat_does_not_take_a_turn_out_of_the_queue():
-    (lifecycle := lifecycle_in(State.QUEUED)).commit()
+    (lifecycle := lifecycle_in(State.QUEUED)).begin_reply()
     assert lifecycle.state is State.QUEUED

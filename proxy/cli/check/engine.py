@@ -12,11 +12,11 @@ from proxy.cli.check.fixes import fix_for
 from proxy.engines import quirks
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.chat_client import ChatClient
-from proxy.engines.chat_request import ChatRequest
+from proxy.engines.chat_request import ChatRequest, stream_fields
 from proxy.engines.engine import PROBE_SECONDS, Engine
 from proxy.engines.errors import EngineError, timed_out
 from proxy.engines.fleet import Fleet
-from proxy.engines.router import Route, Router
+from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
 from proxy.settings import LiveSettings, Settings
 from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
@@ -50,10 +50,10 @@ async def check_engine(engine: Engine, settings: Settings) -> Section:
     findings = [finding async for finding in _EngineCheck(engine, settings).run()]
     if draining:  # It gets no requests, so it can break none.
         findings = [found._replace(verdict="warn") if found.verdict == "FAIL" else found for found in findings]
-    control_items: list[str] = [] if engine.kind == "generic" else [engine.kind]
+    labels: list[str] = [] if engine.kind == "generic" else [engine.kind]
     if draining:
-        control_items.append("draining")
-    return Section(f"Engine {engine.name}" + (f" ({', '.join(control_items)})" if control_items else ""), findings)
+        labels.append("draining")
+    return Section(f"Engine {engine.name}" + (f" ({', '.join(labels)})" if labels else ""), findings)
 
 
 class _EngineCheck:
@@ -138,10 +138,10 @@ class _EngineCheck:
         async def flush() -> None:
             self._pieces += 1
 
-        fields = {"model": self._model, "stream": True, "temperature": 0, "max_tokens": limit}
+        fields = {"model": self._model, "temperature": 0, "max_tokens": limit} | stream_fields(stream=True)
         request = ChatRequest(Prompt.of([{"role": "user", "content": question}]), allowed_tools, fields)
         output = OutputBuilder.discarded()
-        completions = ChatClient(self._router, Route(self._model, False), TurnReport(_CALLER, "sse"), flush)
+        completions = ChatClient(self._router, ModelRoute(self._model, False), TurnReport(_CALLER, "sse"), flush)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return await completions.generate(

@@ -7,7 +7,7 @@ from proxy.edge.gateway import Gateway
 from proxy.edge.inspect.timeline import ancestry
 from proxy.engines import quirks
 from proxy.engines.chat_request import ChatRequest
-from proxy.engines.router import Route
+from proxy.engines.router import ModelRoute
 from proxy.history.input import TurnInput
 from proxy.history.loaded import NO_HISTORY
 from proxy.store.backend import Ancestry
@@ -71,5 +71,5 @@ async def _plan_of(gateway: Gateway, caller: Caller, address: Address, turn: Sto
         history = await gateway.loader.extend(caller.tenant, history, address.partition, earlier)
     entries = await gateway.resources.reader.stored_entries(caller.tenant, decode(turn.input))
     turn_input = TurnInput(history.transcript.extend(entries), turn.input)
-    route = Route(gateway.router.resolve(request.options.model), listed=True)
+    route = ModelRoute(gateway.router.resolve(request.options.model), listed=True)
     return gateway.planner.assemble(caller, request, route, history, turn_input, address.locator)

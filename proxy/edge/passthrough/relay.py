@@ -17,7 +17,7 @@ from proxy.engines import quirks
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
-from proxy.engines.router import Route
+from proxy.engines.router import ModelRoute
 from proxy.wire.caller import Headers
 from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
@@ -138,7 +138,7 @@ class _Relay:
                 finally:
                     report.answered_at = perf_counter()
 
-        return await self._router.run(Route(route.model, route.listed, asked.affinity), try_engine)
+        return await self._router.run(ModelRoute(route.model, route.listed, asked.affinity), try_engine)
 
     async def _relay_to(self, engine: Engine, asked: FormBody | JsonBody, model: str) -> bytes:
         request, caller = self._request, self._ticket.caller
@@ -158,7 +158,7 @@ class _Relay:
         return whole
 
     async def _start(self, response: httpx.Response, whole_body: bytes | None = None) -> None:
-        self._ticket.lifecycle.commit()
+        self._ticket.lifecycle.begin_reply()
         await self._writer.start(response.status_code, _reply_headers(response, whole_body))
 
     async def _stream(self, response: httpx.Response, deadline: Deadline) -> bytes:
