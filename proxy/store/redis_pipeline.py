@@ -75,12 +75,16 @@ class AutoPipeline:
 
     async def _execute(self, batch: list[_Pending]) -> list[Any]:
         """The answer to each command, or the error with which Redis refused it."""
-        if isinstance(client := self._client, RedisCluster):
-            return [await client.execute_command(*batch[0].command)]
-        pipeline = client.pipeline(transaction=False)
+        if len(batch) == 1:
+            try:
+                return [await self._client.execute_command(*batch[0].command)]
+            except exceptions.ResponseError as refusal:
+                return [refusal]
+        pipeline = self._client.pipeline(transaction=False)
         for pending in batch:
             pipeline.execute_command(*pending.command)
-        return await pipeline.execute(raise_on_error=False)
+        outcomes: list[Any] = await pipeline.execute(raise_on_error=False)
+        return outcomes
 
     async def _attempt(self, batch: list[_Pending], now: float) -> list[_Pending]:
         """Sends the batch once, and returns the commands to send again."""

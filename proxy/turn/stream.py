@@ -1,7 +1,7 @@
 """Where a turn's events go, and the heartbeat that keeps that from falling silent."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -57,17 +57,22 @@ class EventSink(Protocol):
 class EventStream:
     """Moves a turn's events from its buffer to its sink, in order, and sends a heartbeat after each silence."""
 
-    def __init__(
-        self, events: EventBuffer, sink: EventSink, lifecycle: Lifecycle, emit_heartbeat: Callable[[], None]
-    ) -> None:
+    def __init__(self, events: EventBuffer, sink: EventSink, lifecycle: Lifecycle, response: Json) -> None:
         self._events = events
         self._sink = sink
         self._lifecycle = lifecycle
-        self._emit_heartbeat = emit_heartbeat
+        self._response = response
+        """The Response as heartbeats show it."""
         self._loop = asyncio.get_running_loop()
         self._sending = False
         self._sent_at = self._loop.time()
         self._heartbeat: asyncio.Task[None] | None = None
+
+    async def send_status(self, status: str) -> None:
+        """Tells the client of a new status, which heartbeats show from now on."""
+        self._response = self._response | {"status": status}
+        self._events.emit_status(self._response)
+        await self.flush()
 
     async def flush(self) -> None:
         """Sends the events so far."""
@@ -113,7 +118,8 @@ class EventStream:
     def _on_timer(self, interval: float) -> None:
         silent_for = 0.0 if self._sending or self._heartbeat else self._loop.time() - self._sent_at
         if silent_for >= interval - _TIMER_SLACK:
-            self._emit_heartbeat()
+            # An SSE comment would not do: Codex resets its idle timer only for real events.
+            self._events.emit_status(self._response)
             self._lifecycle.begin_reply()
             self._heartbeat = self._loop.create_task(self._send_heartbeat())
             silent_for = 0.0

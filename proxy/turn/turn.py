@@ -46,12 +46,10 @@ class Turn:
         self._plan = plan
         self._ticket = ticket
         self._lifecycle = ticket.lifecycle
-        self._response = plan.response
-        """The Response as heartbeats show it."""
         self._events = EventBuffer(enabled=sink is not None, next_sequence=next_sequence)
         if not next_sequence:
             emit_opening_events(self._events, plan)
-        self._stream = EventStream(self._events, sink, self._lifecycle, self._emit_status) if sink else None
+        self._stream = EventStream(self._events, sink, self._lifecycle, plan.response) if sink else None
         self._output = resources.new_output(plan.address, self._events)
         client = ticket.chat_client(plan.route, self._stream.flush if self._stream else None)
         self._generator = Generator(PromptBuilder(plan, stream=sink is not None), client, self._output)
@@ -72,7 +70,7 @@ class Turn:
                 await stream.finish(result)
         except HandedOver:
             self._lifecycle.move_to(State.HANDED_OVER)
-            return self._response
+            return self._plan.response
         if result.error:
             self._lifecycle.fail(result.error)
         else:
@@ -86,16 +84,13 @@ class Turn:
             return min(settings.heartbeat, settings.retention / 3, settings.event_retention / 3)
         return settings.heartbeat
 
-    def _emit_status(self) -> None:
-        """Emits the status event, which is also the heartbeat: Codex resets its idle timer only for real events."""
-        self._events.emit_status(self._response)
-
     async def _produce(self, slot: AbstractAsyncContextManager[None]) -> TurnResult:
         try:
             with self._ticket.cancel_scope:
                 async with slot:
-                    if self._lifecycle.state is State.QUEUED:
-                        await self._leave_queue()
+                    if self._stream and self._lifecycle.state is State.QUEUED:
+                        self._lifecycle.move_to(State.IN_PROGRESS)
+                        await self._stream.send_status("in_progress")
                     incomplete_reason = await self._tool_loop.run()
         except ApiError as error:
             return self._failure(error)
@@ -107,14 +102,7 @@ class Turn:
             if self._reply_has_begun():
                 self._resources.tasks.spawn(self._write(self._failure(Cancelled())))
             raise
-        return self._result(finished(self._response, incomplete_reason), None)
-
-    async def _leave_queue(self) -> None:
-        self._lifecycle.move_to(State.IN_PROGRESS)
-        self._response = self._response | {"status": "in_progress"}
-        self._emit_status()
-        if self._stream:
-            await self._stream.flush()
+        return self._result(finished(self._plan.response, incomplete_reason), None)
 
     def _reply_has_begun(self) -> bool:
         # Output that came in the same read as a failure has not been sent, but how bytes were split must not matter.
@@ -129,7 +117,7 @@ class Turn:
         if not self._reply_has_begun():
             raise error
         self._output.abandon()
-        return self._result(failed(self._response, error), error)
+        return self._result(failed(self._plan.response, error), error)
 
     def _result(self, response: Json, error: ApiError | None) -> TurnResult:
         response |= {"output": Raw(encode(self._output.items)), "usage": self._ticket.report.usage.fields()}
