@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", default=["targets"], metavar="NAME", help="suites or workloads (default: targets)")
     add("--peers", nargs="*", choices=PEERS, default=["codex-relay"], help="default: codex-relay; may be empty")
-    add("--peer-python", default=sys.executable, metavar="PATH", help="installs the peers; ogx needs 3.12 or newer")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="the Python on which peers are installed")
     add("--runs", type=int, default=5, metavar="N", help="measurements of each figure (default: 5)")
     add("--seed", type=int, default=0, metavar="N", help="chooses the text")
     add("--chart", type=Path, metavar="PATH", help="write the targets as an SVG chart")

@@ -35,7 +35,7 @@ class Peer:
         pip = [f"{venv}/bin/pip", "install", "--quiet", "--disable-pip-version-check", self.requirement]
         for command in ([python, "-m", "venv", "--clear", str(venv)], pip):
             if subprocess.run(command, stdout=sys.stderr).returncode:
-                raise Failure(f"cannot install {self.requirement}; if it needs a newer Python, give --peer-python")
+                raise Failure(f"cannot install {self.requirement}; if it needs another Python, give --peer-python")
         receipt.touch()
 
 
@@ -83,7 +83,7 @@ PEERS = {
         Peer("codex-relay", "codex-relay==0.5.8", _codex_relay, {"CODEX_RELAY_HISTORY_STORE": "disk"}, "/v1/models"),
         Peer(
             "LiteLLM",
-            "litellm[proxy]==1.108.36",
+            "litellm[proxy]==1.116.0",
             _litellm,
             {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY_DISABLED": "true"},
             "/health/liveliness",
