@@ -83,7 +83,7 @@ PEERS = {
         Peer("codex-relay", "codex-relay==0.5.8", _codex_relay, {"CODEX_RELAY_HISTORY_STORE": "disk"}, "/v1/models"),
         Peer(
             "LiteLLM",
-            "litellm[proxy]==1.116.0",
+            "litellm[proxy]==1.108.36",
             _litellm,
             {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY_DISABLED": "true"},
             "/health/liveliness",
