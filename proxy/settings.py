@@ -26,6 +26,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
+from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, default_memory, plan_memory
+
 DAY = 24 * 60 * 60
 MIB = 1024 * 1024
 DEFAULT_UPSTREAM = "http://127.0.0.1:8000"
@@ -226,7 +228,12 @@ class Settings(BaseSettings):
     max_tenant_turns: PositiveInt = Field(2048, description="turns in flight for one tenant in one worker")
     max_background: PositiveInt = Field(64, description="background turns running in one worker")
     max_queued: NonNegativeInt = Field(1024, description="background turns waiting in one worker")
-    cache_size: PositiveInt = Field(256 * MIB, description="bytes of translated history that one worker keeps")
+    max_memory: int | None = Field(
+        None, ge=LEAST_MEMORY, description="bytes that one worker may use (default: 960 MiB, or less in a container)"
+    )
+    cache_size: PositiveInt | None = Field(
+        None, description="bytes of that for translated history and other copies (default: a quarter)"
+    )
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="the least level to log")
     otlp_endpoint: Annotated[str, AfterValidator(_web_url)] | None = Field(
@@ -269,6 +276,7 @@ class Settings(BaseSettings):
                 raise ValueError(f"tenant {name} shares a key with another tenant; give each its own")
             if tenant.sign_on_proxy and not self.tenant_header:
                 raise ValueError(f"tenant {name} is a sign-on proxy; name its header with --tenant-header")
+        self.memory_plan()
         if self.tenant and not owners:
             raise ValueError("no tenant has a key; give one `keys`, or add --api-key TENANT:KEY")
         if not owners and not is_loopback(self.host) and any(engine.api_key for engine in self.engines()):
@@ -277,6 +285,9 @@ class Settings(BaseSettings):
                 "or listen on 127.0.0.1"
             )
         return self
+
+    def memory_plan(self) -> MemoryPlan:
+        return plan_memory(self.max_memory or default_memory(self.workers), self.cache_size)
 
     def engines(self) -> list[EngineSettings]:
         """The engines of `upstream` and of the file, with the shared key and kind filled in."""

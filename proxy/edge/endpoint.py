@@ -72,10 +72,11 @@ class Endpoint:
             method = scope.get("method", WEBSOCKET)
             if route := self._routes.get("GET" if method == "HEAD" else method):
                 caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
-                response = await route.handler(Request(scope, receive, headers, caller, gateway.settings), gateway)
+                with gateway.memory.reservation(caller.account if caller else ""):
+                    response = await route.handler(Request(scope, receive, headers, caller, gateway.settings), gateway)
+                    await response(scope, receive, sender)
             else:
-                response = self._preflight(method, headers)
-            await response(scope, receive, sender)
+                await self._preflight(method, headers)(scope, receive, sender)
             return
         except ApiError as refusal:
             error = refusal

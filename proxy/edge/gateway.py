@@ -9,6 +9,8 @@ from proxy.background import recovery
 from proxy.background.queue import BackgroundQueue
 from proxy.background.runner import BackgroundRunner
 from proxy.background.tail import LogTailer
+from proxy.bounds.cache import Cache
+from proxy.bounds.memory import MemoryBudget
 from proxy.edge import reloading
 from proxy.edge.auth import Authenticator, TenantOf
 from proxy.engines.auth import UpstreamAuth
@@ -64,11 +66,11 @@ class Gateway:
             live, self.upstream_auth, embedded=inner_app is not None, tenant_of=tenant_of
         )
 
-        eighth = max(settings.cache_size // 8, 1)
-        histories, replays = HistoryCache(4 * eighth), ReplayCache(3 * eighth)
-        documents, toolsets = DocumentReader(), ToolsetCache(registry)
-        self.listings = ListingCache(store.turns, eighth)
-        self._caches = (histories, replays, documents, toolsets, self.listings)
+        self.memory = MemoryBudget(live)
+        self.cache = cache = Cache(settings.memory_plan().cache)
+        histories, replays = HistoryCache(cache), ReplayCache(cache)
+        documents, toolsets = DocumentReader(cache), ToolsetCache(registry, cache)
+        self.listings = ListingCache(store.turns, cache)
         reader = ItemReader(store, documents, registry)
         self.loader = HistoryLoader(store, reader, histories, live)
         self.inputs = InputReader(reader, replays, live)
@@ -95,9 +97,7 @@ class Gateway:
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
 
     async def _housekeeping(self) -> None:
-        # A cache drops old entries only when it is written to, and an idle worker would keep prompts for ever.
-        for cache in self._caches:
-            cache.expire()
+        self.cache.expire()
         metrics.tasks.set(len(asyncio.all_tasks()))
 
     async def warmed_up(self) -> None:

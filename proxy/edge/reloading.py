@@ -15,6 +15,7 @@ _FIXED_AT_START = (
     "port",
     "workers",
     "store",
+    "max_memory",
     "cache_size",
     "max_background",
     "client_timeout",

@@ -2,13 +2,10 @@
 
 from itertools import islice
 
-from cachetools import TTLCache
 from msgspec import Struct
 
+from proxy.bounds.cache import Cache, CacheSection
 from proxy.history.loaded import LoadedHistory
-
-CACHE_SECONDS = 900
-"""How long a worker keeps any prompt in memory after its last use."""
 
 _MOST_STOPS = 16
 _COPIES = 3  # The items, the entries and the encoded messages.
@@ -33,8 +30,8 @@ class CachedTree(Struct):
 class HistoryCache:
     """Holds a `CachedTree` for each partition in use, within a bound on their bytes."""
 
-    def __init__(self, capacity: int) -> None:
-        self._trees: TTLCache[str, CachedTree] = TTLCache(capacity, CACHE_SECONDS, getsizeof=lambda tree: tree.size)
+    def __init__(self, cache: Cache) -> None:
+        self._trees: CacheSection[str, CachedTree] = cache.section()
 
     def get(self, partition: str) -> CachedTree:
         """The partition's tree, or an empty one."""
@@ -44,10 +41,4 @@ class HistoryCache:
         """Adds a history to a tree. `new_bytes` is what it does not share with those that are there."""
         tree.histories[history.key] = history
         tree.size += _COPIES * new_bytes + _ROW_OVERHEAD
-        if tree.size <= self._trees.maxsize:
-            self._trees[partition] = tree
-        else:
-            self._trees.pop(partition, None)
-
-    def expire(self) -> None:
-        self._trees.expire()
+        self._trees.put(partition, tree, tree.size)

@@ -8,10 +8,8 @@ from contextlib import suppress
 from hashlib import sha256
 from urllib.parse import unquote_to_bytes
 
-from cachetools import TTLCache
-
+from proxy.bounds.cache import Cache, CacheSection
 from proxy.history import pdf_text
-from proxy.history.cache import CACHE_SECONDS
 from proxy.settings import MIB
 from proxy.wire.errors import invalid, quoted
 from proxy.wire.items import FilePart
@@ -27,12 +25,9 @@ class _Unreadable(Exception):
 class DocumentReader:
     """Reads text files and PDFs. A PDF is read in a process of its own, and its text is cached."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Cache) -> None:
         self._processes = asyncio.Semaphore(2)
-        self._extracted: TTLCache[tuple[str, bytes], str] = TTLCache(MAX_FILE, CACHE_SECONDS, getsizeof=len)
-
-    def expire(self) -> None:
-        self._extracted.expire()
+        self._extracted: CacheSection[tuple[str, bytes], str] = cache.section()
 
     async def text_of(self, tenant: str, part: FilePart, place: str) -> str:
         try:
@@ -43,7 +38,8 @@ class DocumentReader:
                 return _plain_text(data)
             key = (tenant, sha256(data).digest())
             if (text := self._extracted.get(key)) is None:
-                text = self._extracted[key] = await self._pdf_text(data)
+                text = await self._pdf_text(data)
+                self._extracted.put(key, text, sys.getsizeof(text))
             return text
         except _Unreadable as reason:
             name = quoted(part.filename or part.file_id or part.file_url or "file")

@@ -2,28 +2,22 @@
 
 import asyncio
 
-from cachetools import TTLCache
-
+from proxy.bounds.cache import Cache, CacheSection
 from proxy.history.item_reader import BATCH
 from proxy.history.listing import Listing
 from proxy.store.turns import Turns
-
-_SECONDS = 60
 
 
 class ListingCache:
     """Gives the items of a chain or conversation. A client that asks for one page soon asks for the next."""
 
-    def __init__(self, turns: Turns, capacity: int) -> None:
+    def __init__(self, turns: Turns, cache: Cache) -> None:
         self._turns = turns
-        # One listing may be too large and stay, alone. It was in memory already, and each page would build it again.
-        self._listings: TTLCache[str, Listing] = TTLCache(
-            capacity, _SECONDS, getsizeof=lambda listing: min(listing.size, capacity)
-        )
+        self._listings: CacheSection[str, Listing] = cache.section()
 
     async def up_to(self, partition: str, newest: str) -> Listing | None:
         """The listing that ends with the row `newest`. Returns None if that was deleted or an ancestor is lost."""
-        listing = self._listings.pop(partition, None) or Listing()
+        listing = self._listings.pop(partition) or Listing()
         if not newest:
             return Listing()
         # An unfinished turn's output, which only a later turn's listing shows, comes without a new version.
@@ -36,8 +30,5 @@ class ListingCache:
             listing.add(partition, key, row)
             if not count % BATCH:
                 await asyncio.sleep(0)
-        self._listings[partition] = listing
+        self._listings.put(partition, listing, listing.size)
         return listing
-
-    def expire(self) -> None:
-        self._listings.expire()

@@ -3,9 +3,7 @@
 from itertools import islice
 from typing import NamedTuple
 
-from cachetools import TTLCache
-
-from proxy.history.cache import CACHE_SECONDS
+from proxy.bounds.cache import Cache, CacheSection
 from proxy.store.records import CompressedPrefix
 from proxy.translation.transcript import Transcript
 
@@ -41,19 +39,14 @@ def _key(tenant: str, sent: bytes, offset: int) -> Key:
 class ReplayCache:
     """Finds, for a request's `input`, the longest earlier `input` of the same tenant that it starts with."""
 
-    def __init__(self, capacity: int) -> None:
-        self._seen: TTLCache[Key, Replay] = TTLCache(
-            capacity, CACHE_SECONDS, getsizeof=lambda seen: _COPIES * len(seen.sent)
-        )
-
-    def expire(self) -> None:
-        self._seen.expire()
+    def __init__(self, cache: Cache) -> None:
+        self._seen: CacheSection[Key, Replay] = cache.section()
 
     def longest_prefix(self, tenant: str, sent: bytes) -> Replay | None:
         """The longest cached replay that `sent` starts with. A key finds a candidate, and its bytes are compared."""
         for offset in islice(range(len(sent) // STRIDE * STRIDE, 0, -STRIDE), _STRIDES_BACK):
             key = _key(tenant, sent, offset)
-            if key in self._seen and (seen := self._seen.get(key)) and sent.startswith(seen.sent):
+            if (seen := self._seen.get(key)) and sent.startswith(seen.sent):
                 return seen
         return None
 
@@ -68,11 +61,12 @@ class ReplayCache:
     ) -> None:
         """Caches a request's input. The one before it stays too, for a retry or an edit, and older ones go."""
         end = sent.rfind(b"}") + 1
-        if end < STRIDE or _COPIES * end > self._seen.maxsize:
+        if end < STRIDE:
             return
         key, before = _key(tenant, sent, end // STRIDE * STRIDE), prefix.before if prefix else None
         if prefix and prefix.key != key:
             if before:
-                self._seen.pop(before, None)
+                self._seen.pop(before)
             before = prefix.key
-        self._seen[key] = Replay(memoryview(sent)[:end], length, transcript, compressed_prefix, key, before)
+        replay = Replay(memoryview(sent)[:end], length, transcript, compressed_prefix, key, before)
+        self._seen.put(key, replay, _COPIES * end)

@@ -118,6 +118,8 @@ class Ancestry(Struct, frozen=True):
     """Each row with its key, from the start towards the root."""
     stop: str
     """The stop that ended the walk, if one did."""
+    rest: str = ""
+    """The row at which to go on, if the walk ended because it had read `max_bytes` or a checkpoint."""
 
     @property
     def is_whole(self) -> bool:
@@ -138,8 +140,13 @@ class Backend(Protocol):
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
         """The row at each (partition, key)."""
 
-    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
-        """Follows parents to the root, or to a row in `stops`, which is not returned."""
+    async def walk(
+        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+    ) -> Ancestry:
+        """Follows parents to the root, or to a row in `stops`, which is not returned.
+
+        It ends early after a row whose state is `checkpoint`, or whose data brings the total to `max_bytes`.
+        """
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
         """Runs the transaction as if alone in its partition. Returns False if a guard failed."""
@@ -166,13 +173,15 @@ class Backend(Protocol):
 class StoreError(ApiError):
     """The store cannot be reached, or is full."""
 
-    def __init__(self, cause: object, *, full: bool = False) -> None:
+    def __init__(self, cause: object, *, full: bool = False, in_doubt: bool = False) -> None:
         if full:
             super().__init__(503, "store_full", "The gateway's store is full.", retry_after=30)
         else:
             super().__init__(503, "store_unavailable", "The gateway cannot reach its store.", retry_after=1)
         self.cause = str(cause) or type(cause).__name__
         """For the operator. It may name an address or a path, so callers never see it."""
+        self.in_doubt = in_doubt
+        """The write may have been made all the same. If it has not been by now, it never will be."""
 
 
 def now_ms() -> int:

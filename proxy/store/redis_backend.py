@@ -67,10 +67,13 @@ class RedisBackend:
         answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
         return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
-    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
-        found = await self._call("walk", self._evaluate(_WALK, _prefix(partition), start, " ".join(stops)))
-        rows = [(found[index].decode(), _row(*found[index + 1 : index + 5])) for index in range(2, len(found), 5)]
-        return Ancestry(found[0].decode(), rows, found[1].decode())
+    async def walk(
+        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+    ) -> Ancestry:
+        walking = self._evaluate(_WALK, _prefix(partition), start, " ".join(stops), max_bytes, checkpoint)
+        found = await self._call("walk", walking)
+        rows = [(found[index].decode(), _row(*found[index + 1 : index + 5])) for index in range(3, len(found), 5)]
+        return Ancestry(found[0].decode(), rows, found[1].decode(), found[2].decode())
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
         writes: list[Any] = list(transaction.writes)

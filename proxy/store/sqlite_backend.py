@@ -110,15 +110,19 @@ class SqliteBackend:
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
         return await self._call("read", self._reader, lambda db: [_read(db, partition, key) for partition, key in keys])
 
-    async def walk(self, partition: str, start: str, stops: Sequence[str]) -> Ancestry:
+    async def walk(
+        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+    ) -> Ancestry:
         def work(db: Connection) -> Ancestry:
-            version, key = _read(db, partition, VERSION) or Row(), start
+            version, key, size = _read(db, partition, VERSION) or Row(), start, 0
             rows: list[tuple[str, Row]] = []
             while key and (row := _read(db, partition, key)):
                 if key in stops:
                     return Ancestry(version.state, rows, key)
                 rows.append((key, row))
-                key = row.parent
+                key, size = row.parent, size + len(row.data)
+                if 0 < max_bytes <= size or (checkpoint and row.state == checkpoint):
+                    return Ancestry(version.state, rows, "", key)
             return Ancestry(version.state, rows, "")
 
         return await self._call("walk", self._reader, work)

@@ -13,6 +13,7 @@ from proxy.store.backend import Backend, StoreError
 from proxy.store.conversations import Conversations
 from proxy.store.jobs import Jobs
 from proxy.store.keyring import Keyring
+from proxy.store.presence import Presence
 from proxy.store.pubsub import PubSub
 from proxy.store.redis_backend import RedisBackend
 from proxy.store.sqlite_backend import SqliteBackend, database_path
@@ -35,6 +36,7 @@ class Store:
 
     def __init__(self, settings: LiveSettings) -> None:
         self.backend = backend = open_backend(settings.current.store)
+        self.presence = Presence(backend)
         self.turns = Turns(backend, settings)
         self.conversations = Conversations(backend, settings, self.turns)
         self.jobs = Jobs(backend, settings, self.turns, self.conversations)
@@ -70,5 +72,6 @@ class Store:
                 metrics.store_capacity.set(capacity)
 
     async def aclose(self) -> None:
+        self.presence.close()
         self.pubsub.close()
         await self.backend.aclose()

@@ -1,12 +1,11 @@
 """An agent declares the same tools on every turn, so they are parsed and encoded once."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from cachetools import TTLCache
 from msgspec import Raw
 
-from proxy.history.cache import CACHE_SECONDS
-from proxy.settings import MIB
+from proxy.bounds.cache import Cache, CacheSection
 from proxy.tools.registry import ToolRegistry
 from proxy.translation.entries import ControlItem
 from proxy.translation.toolset import Toolset, current_tools
@@ -16,7 +15,6 @@ from proxy.wire.errors import invalid
 from proxy.wire.tools import HostedDeclaration, echoed_tools
 
 MAX_TOOLS = 4096
-_CAPACITY = 8 * MIB
 _DECLARING = (items.AdditionalTools, items.ToolSearchOutput, items.ConfigurationUpdate)
 
 
@@ -37,11 +35,9 @@ _NONE = DeclaredTools(Toolset([]), [], Raw(b"[]"))
 class ToolsetCache:
     """Parses `tools`, and keeps the result for the tenant's next request."""
 
-    def __init__(self, registry: ToolRegistry) -> None:
+    def __init__(self, registry: ToolRegistry, cache: Cache) -> None:
         self._adapter = registry.tools_adapter
-        self._known: TTLCache[object, tuple[DeclaredTools, int]] = TTLCache(
-            _CAPACITY, CACHE_SECONDS, getsizeof=lambda kept: kept[1]
-        )
+        self._known: CacheSection[Hashable, DeclaredTools] = cache.section()
 
     def parse(self, tenant: str, sent: bytes, control_items: tuple[ControlItem, ...]) -> DeclaredTools:
         declaring = tuple(control for control in control_items if isinstance(control.item, _DECLARING))
@@ -49,7 +45,7 @@ class ToolsetCache:
             return _NONE
         key = (tenant, sent, declaring)
         if kept := self._known.get(key):
-            return kept[0]
+            return kept
         given = parse_json(sent, "tools")
         if isinstance(given, list) and len(given) > MAX_TOOLS:
             raise invalid("tools", f"'tools' has more than {MAX_TOOLS} entries.")
@@ -58,9 +54,6 @@ class ToolsetCache:
         toolset = Toolset(current_tools(tools, declaring))
         declared = DeclaredTools(toolset, hosted, Raw(encode(echoed_tools(given, tools))))
         size = len(sent) + len(toolset.allowed_tools("auto").encoded) + 1024
-        if size <= _CAPACITY and not any(tool.holds_credentials for tool in hosted):
-            self._known[key] = declared, size
+        if not any(tool.holds_credentials for tool in hosted):
+            self._known.put(key, declared, size)
         return declared
-
-    def expire(self) -> None:
-        self._known.expire()

@@ -29,6 +29,11 @@ class Caller(Struct):
     """In middleware mode, the request that the inner app's requests are modelled on."""
 
     @property
+    def account(self) -> str:
+        """The name under which its work counts towards limits. A named tenant's sign-on users all share one."""
+        return self.name or self.tenant
+
+    @property
     def default_priority(self) -> int:
         """The priority of a request that names none. An engine's own default of 0 may be above the tenant's."""
         return max(self.policy.priority, 0) if self.policy else 0

@@ -3,7 +3,7 @@
 import gc
 import threading
 
-from proxy.history import cache, replays
+from proxy.bounds import cache
 from proxy.translation.entries import Message
 from tests.support.api_calls import create_chain, incompressible_text
 from tests.support.client import after, text_of, user
@@ -55,8 +55,7 @@ async def test_an_idle_worker_forgets_prompts(start_asgi_gateway, monkeypatch):
     def holds(text):
         return any(type(thing) is Message and thing.pieces == [text] for thing in gc.get_objects())
 
-    for module in (cache, replays):
-        monkeypatch.setattr(module, "CACHE_SECONDS", 0.5)
+    monkeypatch.setattr(cache, "CACHE_SECONDS", 0.5)
     gateway, replayed, chained = (
         await start_asgi_gateway(),
         incompressible_text("replayed", 9000),

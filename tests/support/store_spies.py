@@ -13,8 +13,8 @@ def record_store_calls(gateway):
     trips = []
 
     def wrap(name, operation):
-        async def counted(*arguments):
-            result = await operation(*arguments)
+        async def counted(*arguments, **options):
+            result = await operation(*arguments, **options)
             if "secrets" not in str(arguments[0]):
                 trips.append((name, len(result.rows) if name == "walk" else None))
             return result
