@@ -22,17 +22,19 @@ class MemoryPlan(NamedTuple):
     requests: int
 
 
-def plan_memory(total: int, cache_size: int | None) -> MemoryPlan:
-    usable = total - _PROGRAM
-    cached = cache_size or usable // 4
-    if cached > usable * 3 // 4:
+def plan_memory(max_memory: int | None, cache_size: int | None, workers: int) -> MemoryPlan:
+    """Divides a worker's memory. With no `max_memory`, a larger cache than usual raises the bound to hold it."""
+    usable = (max_memory or _default_memory(workers)) - _PROGRAM
+    usual_cache, connections = usable // 5, usable // 20
+    cached = cache_size or usual_cache
+    requests = usable - connections - (cached if max_memory else min(cached, usual_cache))
+    if requests < usable // 5:
         raise ValueError("--cache-size leaves too little memory for requests; lower it, or raise --max-memory")
-    connections = usable // 16
-    return MemoryPlan(cached, connections, usable - cached - connections)
+    return MemoryPlan(cached, connections, requests)
 
 
 @cache
-def default_memory(workers: int) -> int:
+def _default_memory(workers: int) -> int:
     """`DEFAULT_MEMORY`, or a worker's part of nine tenths of the container's limit if that is less."""
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # The file says "max" where there is no limit.

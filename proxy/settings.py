@@ -26,7 +26,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, default_memory, plan_memory
+from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, plan_memory
 
 DAY = 24 * 60 * 60
 MIB = 1024 * 1024
@@ -232,7 +232,7 @@ class Settings(BaseSettings):
         None, ge=LEAST_MEMORY, description="bytes that one worker may use (default: 960 MiB, or less in a container)"
     )
     cache_size: PositiveInt | None = Field(
-        None, description="bytes of that for translated history and other copies (default: a quarter)"
+        None, description="bytes of that for translated history and other copies (default: about a sixth)"
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="the least level to log")
@@ -287,7 +287,7 @@ class Settings(BaseSettings):
         return self
 
     def memory_plan(self) -> MemoryPlan:
-        return plan_memory(self.max_memory or default_memory(self.workers), self.cache_size)
+        return plan_memory(self.max_memory, self.cache_size, self.workers)
 
     def engines(self) -> list[EngineSettings]:
         """The engines of `upstream` and of the file, with the shared key and kind filled in."""

@@ -253,7 +253,7 @@ def serve_gateway(serve_app, sqlite_url):
         upstream = [getattr(engine, "url", engine) for engine in engines]
         app = create_app(Settings(**{"store": sqlite_url, "drain_timeout": 0, "upstream": upstream} | settings))
         client = await serve_app(app)
-        client.fleet = app.gateway.fleet
+        client.fleet, client.memory, client.cache = app.gateway.fleet, app.gateway.memory, app.gateway.cache
         await until(client.fleet.is_discovered)
         return client
 

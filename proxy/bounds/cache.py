@@ -15,6 +15,7 @@ class Cache:
     """Holds values up to a bound on their bytes, and drops the least recently used. Its users each take a `section`."""
 
     def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self._entries: TTLCache[Hashable, tuple[Any, int]] = TTLCache(
             capacity, CACHE_SECONDS, getsizeof=lambda entry: entry[1]
         )

@@ -5,6 +5,7 @@ variable, which the request's tasks inherit.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token
 from typing import Self
 
@@ -13,10 +14,19 @@ from proxy.settings import MIB, LiveSettings
 from proxy.wire.errors import ApiError, LimitExceeded
 
 WAIT_SECONDS = 3
-MAX_WAITING = 256
-_LARGE = MIB
+MAX_WAITING = 128
+PER_REQUEST = 64 * 1024
+"""What any request holds: its connection, its tasks and its connection to an engine."""
+COSTLY = 5 * MIB
+"""The most that a request may hold before its key has been checked."""
+
+_STRANGERS = ""
+"""The tenant of all requests whose key has not been checked. Anyone can make up keys, so they share one small part."""
+_STRANGERS_PART = 8
 
 _current: "ContextVar[Reservation | None]" = ContextVar("reservation", default=None)
+
+type Verify = Callable[[], Awaitable[None]]
 
 
 class MemoryBudget:
@@ -27,21 +37,21 @@ class MemoryBudget:
         self._queue = SharedLimit(settings, lambda _: MAX_WAITING)
         self._waiting: dict[asyncio.Future[None], tuple[Reservation, int]] = {}
 
-    def reservation(self, tenant: str) -> "Reservation":
-        return Reservation(self, tenant)
+    def reservation(self, tenant: str, verify: Verify | None = None) -> "Reservation":
+        """An empty reservation. `verify` checks a key that has not been yet, and is called before much is reserved."""
+        return Reservation(self, tenant, verify)
 
     async def wait_for_room(self, reservation: "Reservation", size: int) -> None:
         """Adds `size` to a reservation as soon as that fits, or raises."""
-        tenant = reservation.tenant
-        if reservation.size + size > self.limit.most_for_one:
+        tenant, room = reservation.tenant, self.limit.most_for_one - reservation.size
+        if size > room:
             message = "The request needs more memory than this gateway gives one request; see --max-memory."
             raise ApiError(413, "request_too_large", message)
-        # Requests that each hold much and wait for more would wait for one another. One waits, and the rest make room.
-        blocked = reservation.size > _LARGE and any(
-            other.tenant == tenant and other.size > _LARGE for other, _ in self._waiting.values()
-        )
-        if blocked or not self._queue.has_room(tenant):
-            raise self.refusal(size)
+        # Requests that each hold much and need more would wait for one another. The newest gives up its part.
+        if reservation.size > COSTLY:
+            room -= sum(other.size for other, _ in self._waiting.values() if other.tenant == tenant)
+        if size > room or not self._queue.has_room(tenant):
+            raise self._refusal(size)
         granted = asyncio.get_running_loop().create_future()
         self._waiting[granted] = reservation, size
         self._queue.add(tenant)
@@ -51,10 +61,9 @@ class MemoryBudget:
             del self._waiting[granted]
             self._queue.add(tenant, -1)
         if not granted.done():
-            raise self.refusal(size)
+            raise self._refusal(size)
 
-    def refusal(self, size: int) -> LimitExceeded:
-        """A 503 if the worker has no room for `size` bytes, or a 429 if only the tenant has none."""
+    def _refusal(self, size: int) -> LimitExceeded:
         if self.limit.is_full(size):
             message = "This gateway has no memory free for the request."
             return LimitExceeded("max_memory", message, retry_after=1, status=503, code="server_is_overloaded")
@@ -74,12 +83,14 @@ class Reservation:
     are given back when every holder has called `release`.
     """
 
-    __slots__ = ("_budget", "_holders", "_token", "size", "tenant")
+    __slots__ = ("_budget", "_holders", "_owner", "_token", "_verify", "size", "tenant")
 
-    def __init__(self, budget: MemoryBudget, tenant: str) -> None:
-        self.tenant = tenant
+    def __init__(self, budget: MemoryBudget, tenant: str, verify: Verify | None) -> None:
+        self.tenant = _STRANGERS if verify else tenant
         self.size = 0
         self._budget = budget
+        self._owner = tenant
+        self._verify = verify
         self._holders = 1
 
     def __enter__(self) -> Self:
@@ -90,6 +101,10 @@ class Reservation:
         _current.reset(self._token)
         self.release()
 
+    def sibling(self) -> "Reservation":
+        """Another, empty, for the same caller."""
+        return Reservation(self._budget, self._owner, self._verify)
+
     def retain(self) -> None:
         self._holders += 1
 
@@ -99,18 +114,43 @@ class Reservation:
             self.shrink(self.size)
 
     def try_grow(self, size: int) -> bool:
-        """Adds `size` if there is room now. A task that has outlived the reservation is not counted."""
+        """Adds `size` if there is room now."""
+        limit = self._budget.limit
+        if self._verify and (
+            self.size + size > COSTLY or limit.held_by(_STRANGERS) + size > limit.capacity // _STRANGERS_PART
+        ):
+            return False
+        if fits := limit.has_room(self.tenant, size):
+            self.count(size)
+        return fits
+
+    def count(self, size: int) -> None:
+        """Adds bytes that are held already, room or no room. A task that has outlived the reservation adds nothing."""
         if self._holders:
-            if not self._budget.limit.has_room(self.tenant, size):
-                return False
             self._budget.limit.add(self.tenant, size)
             self.size += size
-        return True
 
     async def grow(self, size: int) -> None:
         """Adds `size`, after a short wait if need be. Raises a 429 or 503, or a 413 if it could never fit."""
+        if self.try_grow(size):
+            return
+        await self.verify()
         if not self.try_grow(size):
             await self._budget.wait_for_room(self, size)
+
+    async def resize(self, size: int) -> None:
+        if size > self.size:
+            await self.grow(size - self.size)
+        else:
+            self.shrink(self.size - size)
+
+    async def verify(self) -> None:
+        """Has the caller's key checked, unless it has been. The bytes then count as its tenant's."""
+        if self._verify:
+            await self._verify()
+            self.shrink(held := self.size)
+            self.tenant, self._verify = self._owner, None
+            self.count(held)
 
     def shrink(self, size: int) -> None:
         size = min(size, self.size)

@@ -2,15 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from starlette import responses
 from starlette.types import Message, Receive, Scope, Send
 
+from proxy.bounds.memory import PER_REQUEST, Reservation
 from proxy.edge.auth import Auth
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request, request_id
 from proxy.edge.response import Response, error_response
 from proxy.observe.logs import Fields, log
+from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, internal_error
 
 type Handler = Callable[[Request, Gateway], Awaitable[Response]]
@@ -72,8 +75,11 @@ class Endpoint:
             method = scope.get("method", WEBSOCKET)
             if route := self._routes.get("GET" if method == "HEAD" else method):
                 caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
-                with gateway.memory.reservation(caller.account if caller else ""):
-                    response = await route.handler(Request(scope, receive, headers, caller, gateway.settings), gateway)
+                with _reservation(gateway, caller) as reservation:
+                    if caller:  # Probes and scrapes are answered however full the worker is.
+                        await reservation.grow(PER_REQUEST)
+                    request = Request(scope, receive, headers, caller, gateway.settings, gateway.admission)
+                    response = await route.handler(request, gateway)
                     await response(scope, receive, sender)
             else:
                 await self._preflight(method, headers)(scope, receive, sender)
@@ -83,8 +89,9 @@ class Endpoint:
         except Exception:
             log.exception("A request failed")
             error = internal_error()
-        if not error.logged and error.status in _LOGGED_STATUSES:
-            log.info(Fields("refused", {"request_id": name, "status": error.status, "error": error.code}))
+        if not error.logged and (error.limit or error.status in _LOGGED_STATUSES):
+            fields = {"request_id": name, "status": error.status, "error": error.code}
+            log.info(Fields("refused", fields | ({"limit": error.limit} if error.limit else {})))
         if not sender.started:
             await error_response(error)(scope, receive, sender)
 
@@ -103,6 +110,13 @@ class Endpoint:
             "access-control-max-age": "600",
         }
         return responses.Response(headers=allowed)
+
+
+def _reservation(gateway: Gateway, caller: Caller | None) -> Reservation:
+    if caller is None:
+        return gateway.memory.reservation("")
+    verify = None if caller.authenticated else partial(gateway.upstream_auth.verify, caller)
+    return gateway.memory.reservation(caller.account, verify)
 
 
 def _cors_headers(origin: bytes) -> list[tuple[bytes, bytes]]:

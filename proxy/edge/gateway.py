@@ -13,6 +13,7 @@ from proxy.bounds.cache import Cache
 from proxy.bounds.memory import MemoryBudget
 from proxy.edge import reloading
 from proxy.edge.auth import Authenticator, TenantOf
+from proxy.edge.unstored import UnstoredCache
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import app_engine
 from proxy.engines.fleet import Fleet
@@ -68,6 +69,7 @@ class Gateway:
 
         self.memory = MemoryBudget(live)
         self.cache = cache = Cache(settings.memory_plan().cache)
+        self.unstored: UnstoredCache = cache.section()
         histories, replays = HistoryCache(cache), ReplayCache(cache)
         documents, toolsets = DocumentReader(cache), ToolsetCache(registry, cache)
         self.listings = ListingCache(store.turns, cache)

@@ -11,11 +11,12 @@ from msgspec import Raw
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope
 
-from proxy.edge.body import read_body
+from proxy.bounds.memory import current_reservation
+from proxy.edge.body import BodyReader, split_body
 from proxy.settings import LiveSettings
+from proxy.turn.admission import Admission
 from proxy.turn.cancel_scope import CancelScope
 from proxy.wire.caller import Caller
-from proxy.wire.codec import split_object
 from proxy.wire.errors import Cancelled, invalid
 
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
@@ -37,12 +38,14 @@ class Request:
         headers: Mapping[bytes, bytes],
         caller: Caller | None,
         settings: LiveSettings,
+        admission: Admission,
     ) -> None:
         self.scope = scope
         self.headers = headers
         self._receive = receive
         self._caller = caller
         self._settings = settings
+        self._admission = admission
 
     @property
     def caller(self) -> Caller:
@@ -74,11 +77,14 @@ class Request:
         return str(self.scope["path_params"][name])
 
     async def body(self) -> bytes:
-        return await read_body(self._receive, self.headers, self._settings.current)
+        return await BodyReader(self._settings.current, self._check_limits).read(self._receive, self.headers)
+
+    async def _check_limits(self) -> None:
+        await current_reservation().verify()
 
     async def members(self) -> dict[str, Raw]:
         """The members of a JSON body, each still encoded. An empty body has none."""
-        return split_object(await self.body() or b"{}")
+        return await split_body(await self.body() or b"{}")
 
     @contextmanager
     def cancel_on_disconnect(self, work: CancelScope) -> Iterator[None]:

@@ -4,34 +4,44 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 from os import urandom
+from typing import NamedTuple
 
-from cachetools import LRUCache
 from msgspec import Raw
 from starlette.status import WS_1012_SERVICE_RESTART
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from proxy.edge.body import too_large
+from proxy.bounds import footprint
+from proxy.bounds.memory import PER_REQUEST, Reservation, current_reservation
+from proxy.edge.body import split_body, too_large
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request
 from proxy.edge.response import Response
+from proxy.edge.unstored import UnstoredHistories
 from proxy.history.loaded import LoadedHistory
 from proxy.observe.logs import log
 from proxy.turn.cancel_scope import CancelScope
 from proxy.turn.stream import TurnResult
 from proxy.turn.turn import Turn
-from proxy.wire.codec import Json, encode, parse_member, split_object
+from proxy.wire.codec import Json, encode, parse_member
 from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
 from proxy.wire.events import Event
 from proxy.wire.request import ResponseRequest, parse_request
 
-MAX_UNSTORED = 64
 MAX_WAITING = 64
+RESERVATION = "responses_gateway.reservation"
+"""The key under which a server's message may bring the reservation that was made for it as it arrived."""
 _LONGEST_STREAM_ID = 256
 _CLIENT_GONE = (WebSocketDisconnect, RuntimeError, OSError)
 """What a send raises once the client has left. The receiving side sees that too, and stops the turns."""
 
-type _UnstoredHistories = LRUCache[str, LoadedHistory]
+
+class _Waiting(NamedTuple):
+    """A request that has not started."""
+
+    members: dict[str, Raw]
+    size: int
+    reservation: Reservation
 
 
 async def connect(request: Request, gateway: Gateway) -> Response:
@@ -46,9 +56,9 @@ class _Stream:
 
     takes_error_event = False  # A client takes an error message as the turn's end, and what follows as the next turn's.
 
-    def __init__(self, send: Send, stream_id: str | None, unstored: _UnstoredHistories) -> None:
-        self.waiting: deque[tuple[dict[str, Raw], int]] = deque()
-        """The members and the size of each request that has not started."""
+    def __init__(self, send: Send, stream_id: str | None, unstored: UnstoredHistories) -> None:
+        self.waiting: deque[_Waiting] = deque()
+        self.id = stream_id
         self._send = send
         self._label = {} if stream_id is None else {"stream_id": stream_id}
         self._unstored = unstored
@@ -77,8 +87,7 @@ class _Stream:
         plan = result.plan
         if not (plan.options.store or result.error):
             history = plan.history.followed_by(result.record, plan.input.transcript)
-            if history.size <= self._unstored.maxsize:
-                self._unstored[result.response["id"]] = history
+            self._unstored.add(self.id, result.response["id"], plan.options.previous_response_id, history)
         await self.send(events)
 
 
@@ -90,11 +99,8 @@ class _Connection:
         self._gateway = gateway
         self._socket = socket
         self._send = send
-        # Each counts for its whole history, though a chain shares most of that, and for no less than an equal share.
-        room = gateway.settings.current.max_history
-        self._unstored: _UnstoredHistories = LRUCache(
-            room, getsizeof=lambda history: max(history.size, room // MAX_UNSTORED)
-        )
+        self._reservation = current_reservation()
+        self._unstored = UnstoredHistories(gateway.unstored, gateway.cache.capacity, self._reservation)
         self._streams: dict[str | None, _Stream] = {}
         self._running: set[CancelScope] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -105,24 +111,27 @@ class _Connection:
         await self._socket.accept()
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
-                await self._dispatch(message.get("bytes") or (message.get("text") or "").encode())
+                with message.get(RESERVATION) or self._reservation.sibling() as reservation:
+                    await self._dispatch(_take_frame(message), reservation)
         finally:
             self._closed = True
             for turn in self._running:
                 turn.cancel(Cancelled())
             if self._tasks:
                 await asyncio.wait(self._tasks)
+            self._unstored.close()
 
     def _stream(self, stream_id: str | None) -> _Stream:
         return self._streams.get(stream_id) or _Stream(self._send, stream_id, self._unstored)
 
-    async def _dispatch(self, frame: bytes) -> None:
+    async def _dispatch(self, frame: bytes, reservation: Reservation) -> None:
         """Answers a frame at once, or queues its turn on its stream."""
         stream, limit = self._stream(None), self._gateway.settings.current.max_body
         try:
             if len(frame) > limit:
                 raise too_large(limit)
-            members = split_object(frame)
+            await reservation.resize(PER_REQUEST + footprint.for_bytes(len(frame)))
+            members = await split_body(frame)
             kind, stream_id = parse_member(members, "type"), _stream_id(members)
             stream = self._stream(stream_id)
             if kind == "response.steer":
@@ -135,11 +144,12 @@ class _Connection:
         except ApiError as error:
             await stream.send_error(error)
             return
-        stream.waiting.append((members, len(frame)))
+        reservation.retain()
+        stream.waiting.append(_Waiting(members, len(frame), reservation))
         self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + len(frame)
         if stream_id not in self._streams:
             self._streams[stream_id] = stream
-            self._tasks.add(task := asyncio.create_task(self._run_stream(stream_id, stream)))
+            self._tasks.add(task := asyncio.create_task(self._run_stream(stream)))
             task.add_done_callback(self._tasks.discard)
 
     def _check_room(self, members: dict[str, Raw], most_bytes: int) -> None:
@@ -149,18 +159,20 @@ class _Connection:
             self._gateway.admission.report_refusal(self._request.caller, "websocket", model, error)
             raise error
 
-    async def _run_stream(self, stream_id: str | None, stream: _Stream) -> None:
-        while stream.waiting and not self._closed:
-            members, size = stream.waiting.popleft()
+    async def _run_stream(self, stream: _Stream) -> None:
+        while stream.waiting:
+            members, size, reservation = stream.waiting.popleft()
             self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
             try:
-                await self._answer(stream, members)
+                with reservation:
+                    if not self._closed:
+                        await self._answer(stream, members)
             except ApiError as error:
                 await stream.send_error(error)
             except Exception:
                 log.exception("A WebSocket turn failed")
                 await stream.send_error(internal_error())
-        del self._streams[stream_id]
+        del self._streams[stream.id]
         if self._gateway.in_flight.closed and not self._streams and not self._closed:
             with suppress(*_CLIENT_GONE):
                 await self._socket.close(WS_1012_SERVICE_RESTART)
@@ -173,7 +185,7 @@ class _Connection:
             succeeded = await self._run_turn(stream, parse_request(members))
         finally:
             if not succeeded and isinstance(parent_id, str):
-                self._unstored.pop(parent_id, None)
+                self._unstored.forget(parent_id)
 
     async def _run_turn(self, stream: _Stream, asked: ResponseRequest) -> bool:
         gateway, request = self._gateway, self._request
@@ -202,6 +214,12 @@ class _Connection:
             )
             raise invalid("previous_response_id", message, "previous_response_not_found")
         return history if history and await self._gateway.loader.is_current(history) else None
+
+
+def _take_frame(message: Message) -> bytes:
+    """Takes the data out of a message, which would otherwise hold it for as long as the connection is idle."""
+    data: bytes = message.pop("bytes", None) or (message.pop("text", None) or "").encode()
+    return data
 
 
 def _stream_id(members: dict[str, Raw]) -> str | None:

@@ -6,12 +6,15 @@ from typing import cast
 import httpx
 from msgspec import Struct
 
+from proxy.bounds.memory import reserve
 from proxy.deadline import Deadline
 from proxy.engines.errors import broken_reply, connection_lost, timed_out
 from proxy.settings import MIB, Settings
 from proxy.wire.chat import MalformedReply
 
 MAX_REPLY = 256 * MIB
+_SMALL_REPLY = 64 * 1024
+_REPLY_COPIES = 3
 
 
 def content_type(response: httpx.Response) -> bytes:
@@ -31,13 +34,16 @@ async def close(response: httpx.Response) -> None:
 
 async def read_reply(response: httpx.Response) -> bytes:
     """Reads a whole body, within `MAX_REPLY`, and closes the response."""
-    pieces, size = [], 0
+    pieces, size, reserved = [], 0, _SMALL_REPLY
     try:
         async for piece in stream_of(response):
             pieces.append(piece)
             size += len(piece)
             if size > MAX_REPLY:
                 raise broken_reply(f"it is larger than {MAX_REPLY} bytes")
+            if size > reserved:
+                await reserve(_REPLY_COPIES * (size - reserved))
+                reserved = size
     except httpx.TransportError as error:
         raise connection_lost() from error
     finally:

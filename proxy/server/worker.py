@@ -1,10 +1,12 @@
 """Sets up one worker process: its limits, its app, and its drain on a signal."""
 
 import asyncio
+import ctypes
 import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
@@ -17,6 +19,8 @@ from proxy.observe.logs import log
 from proxy.server.protocols import BoundedApp
 from proxy.settings import Settings
 
+_M_ARENA_MAX = -8
+
 
 def worker_app(settings: Settings) -> BoundedApp:
     """The ASGI app of a worker. uvicorn calls this in its event loop, after installing its signal handlers."""
@@ -27,6 +31,7 @@ def worker_app(settings: Settings) -> BoundedApp:
         # Each stream holds two sockets, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else min(hard, 65536), hard))
+    _share_one_heap()
     if metrics.SHARED_FOLDER in os.environ:
         metrics.forget_dead_workers(Path(os.environ[metrics.SHARED_FOLDER]))
     if parent := multiprocessing.parent_process():
@@ -37,6 +42,12 @@ def worker_app(settings: Settings) -> BoundedApp:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     return BoundedApp(app, lambda: app.gateway.settings.current if app.gateway else settings)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap, and each keeps what was freed in it. That would add up past `max_memory`."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _stop_with(parent: BaseProcess) -> None:

@@ -6,7 +6,7 @@ import threading
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from proxy.edge.websocket import MAX_UNSTORED
+from proxy.edge.unstored import MAX_UNSTORED
 from tests.support.client import after, function_output, text_of
 from tests.support.engine import Answer, Refusal
 from tests.support.processes import until

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 
@@ -133,6 +134,10 @@ class GatewayServer(Server):
             except BaseException:
                 self.kill()
                 raise
+
+    def peak_memory(self):
+        """The most bytes that the process has had resident."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024
 
     def is_ready(self):
         return httpx.get(f"{self.url}/ready", trust_env=False, verify=False, timeout=30).status_code == 200

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec import Raw
 
+from proxy.edge.body import split_body
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request
 from proxy.edge.response import EventStreamResponse, Response, SseSink, json_response
@@ -15,7 +16,7 @@ from proxy.translation.events import EventBuffer
 from proxy.turn.compact_request import compact_history
 from proxy.turn.counting import count_input_tokens
 from proxy.turn.turn import Turn
-from proxy.wire.codec import Json, split_object
+from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError, Cancelled, invalid, missing, not_found
 from proxy.wire.events import Event
 from proxy.wire.ids import locate
@@ -27,7 +28,7 @@ _LARGE_BODY = 2 * 1024 * 1024
 
 async def create(request: Request, gateway: Gateway) -> Response:
     body = await request.body()
-    members = split_object(body)
+    members = await split_body(body)
     asked = parse_request(members)
     if len(body) > _LARGE_BODY:
         await asyncio.sleep(0)  # That took a while. Let other requests run.
