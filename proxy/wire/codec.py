@@ -4,7 +4,7 @@ import json
 import re
 from codecs import BOM_UTF8
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw
@@ -12,13 +12,20 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from proxy.wire.errors import ApiError, invalid, missing, quoted
+from proxy.wire.fail_fast import fail_fast_validator
 
 Json = dict[str, Any]
 
 MAX_NESTING = 200  # Where `from_json` stops.
 DECODE_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 
-_ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>u[dD][89a-fA-F]..))")
+_UP_TO_LONE_SURROGATE = re.compile(
+    rb"""(?: [^\\]++
+           | \\u[dD][89abAB].. \\u[dD][c-fC-F]..    # A pair.
+           | \\(?!u[dD][89a-fA-F]) .                # Any other escape.
+         )*+ \\u....""",
+    re.DOTALL | re.VERBOSE,
+)
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(float_hook=float).decode  # With the hook, 1e999 is read as `parse_json` reads it.
@@ -28,7 +35,12 @@ _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 def replace_lone_surrogates(document: bytes) -> bytes:
     """The same JSON with U+FFFD for each lone surrogate. JavaScript writes those, and fast parsers refuse them."""
-    return _ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], document)
+    # `re.sub` would hold an object for each escape, which is many times the size of the document.
+    mended, end = bytearray(document), 0
+    while found := _UP_TO_LONE_SURROGATE.match(document, end):
+        end = found.end()
+        mended[end - 4 : end] = b"fffd"
+    return bytes(mended) if end else document
 
 
 def to_strict_json(text: str) -> bytes:
@@ -85,13 +97,13 @@ def _unreadable(param: str | None, error: BaseException) -> ApiError:
 
 
 def validate[T](adapter: TypeAdapter[T], value: Any, param: str = "", first_index: int = 0) -> T:
-    """Validates a value from a request, or raises a 400 that names the place of the fault.
+    """Validates a value from a request, or raises a 400 that names the place of its first fault.
 
     `param` is where the value stands in the request. If the value is a slice of a list, `first_index` is where it
     starts.
     """
     try:
-        return adapter.validate_python(value)
+        return cast(T, fail_fast_validator(adapter).validate_python(value))
     except ValidationError as failure:
         errors = [(_path(value, error["loc"], error["type"]), error) for error in failure.errors(include_url=False)]
     # A union fails once for each member. The one that got furthest is the one that the caller meant.

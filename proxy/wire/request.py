@@ -14,6 +14,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     TypeAdapter,
+    with_config,
 )
 
 from proxy.wire.codec import Json, parse_json, validate
@@ -85,22 +86,22 @@ class ContextManagement:
     compact_threshold: PositiveInt | None = None
 
 
-class Options(BaseModel):
+@with_config(ConfigDict(allow_inf_nan=False))
+@dataclass(slots=True)
+class Options:
     """Every field of a request but `input`, `tools` and those that only the engine reads."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
     model: Annotated[str, Field(max_length=1024)] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
-    conversation: str | None = Field(
-        None, validation_alias=AliasChoices(AliasPath("conversation", "id"), "conversation")
-    )
+    conversation: Annotated[
+        str | None, Field(validation_alias=AliasChoices(AliasPath("conversation", "id"), "conversation"))
+    ] = None
     store: bool = True
     stream: bool = False
     background: bool = False
     generate: bool = True
-    prewarm: bool | None = Field(None, validation_alias=AliasPath("prompt_cache_options", "prewarm"))
+    prewarm: Annotated[bool | None, Field(validation_alias=AliasPath("prompt_cache_options", "prewarm"))] = None
 
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
