@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from proxy.translation.filters import ArgumentFilter
+from proxy.translation.object_tracker import ObjectTracker
 from proxy.translation.output import OpenItem, OutputBuilder
 from proxy.translation.text_assembler import TextAssembler
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS, ClientToolKind, Streamed
@@ -13,18 +14,24 @@ from proxy.wire.ids import new_call_id
 
 _NO_FUNCTION = FunctionDelta()
 _LONGEST_ID = 64
+_LONGEST_NAME = 4096
+"""A name that has grown to this takes no more pieces. No tool is offered under one of over 64 characters."""
 
 
 class ModelCall(Struct):
     """One call as the model has written it so far."""
 
     call_id: str
-    engine_id: str | None
     name: str = ""
     fragments: list[str] = []
     decided: bool = False
     """The name is whole, and the call has been accepted or dropped."""
     item: "_CallItem | None" = None
+    _tracker: ObjectTracker | None = None
+
+    def has_whole_arguments(self) -> bool:
+        self._tracker = self._tracker or ObjectTracker(self.fragments)
+        return self._tracker.is_whole()
 
     @property
     def arguments(self) -> str:
@@ -95,13 +102,13 @@ class CallAssembler:
         fragment = encode(function.arguments).decode() if isinstance(function.arguments, dict) else function.arguments
         call = self._continued(delta)
         # Some engines give every call the same id and index, and some end by repeating a call whole.
-        if call and function.name and fragment and fragment.startswith("{") and is_object(call.arguments):
+        if call and function.name and fragment and fragment.startswith("{") and call.has_whole_arguments():
             if delta.id and (function.name, fragment) == (call.name, call.arguments):
                 return
             call = None
         call = call or self._start(delta)
         self._by_index[delta.index] = self._by_index[None] = call
-        if function.name and not call.decided and function.name != call.name:
+        if function.name and not call.decided and function.name != call.name and len(call.name) < _LONGEST_NAME:
             call.name += function.name
         if fragment:
             call.fragments.append(fragment)
@@ -114,8 +121,6 @@ class CallAssembler:
         """The call that a delta continues, if it continues one."""
         if not delta.id:
             return self._by_index.get(delta.index)
-        if delta.index is None:
-            return next((call for call in reversed(self.made) if call.engine_id == delta.id), None)
         return self._by_id.get((delta.index, delta.id))
 
     def _start(self, delta: CallDelta) -> ModelCall:
@@ -125,9 +130,9 @@ class CallAssembler:
         if not call_id or call_id in self._ids or len(call_id) > _LONGEST_ID:
             call_id = new_call_id()
         self._ids.add(call_id)
-        call = ModelCall(call_id, delta.id)
+        call = ModelCall(call_id)
         if delta.id:
-            self._by_id[delta.index, delta.id] = call
+            self._by_id[delta.index, delta.id] = self._by_id[None, delta.id] = call
         self.made.append(call)
         return call
 

@@ -148,7 +148,7 @@ class CustomToolInput:
               | (?= [^\\] | \\[^u] | \\u.{4} ) )              # or for the proof that it has none.
           | \\u (?![dD][89abAB]) [0-9a-fA-F]{4}
           | \\u (?![0-9a-fA-F]{4}) (?=.{4})                   # Not an escape after all.
-        )*""",
+        )*+""",
         re.DOTALL | re.VERBOSE,
     )
     _ESCAPE_OR_QUOTE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|([\\"])')

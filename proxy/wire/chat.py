@@ -142,19 +142,25 @@ class ChunkReader:
 
     def __init__(self) -> None:
         self._lines = LineSplitter()
-        self._partial = b""  # SSE lets one event span several data lines.
+        self._partial = bytearray()  # SSE lets one event span several data lines. They are decoded when it ends.
         self.done = False
 
     def feed(self, data: bytes) -> Iterator[Chunk]:
         for line in self._lines.feed(data):
             if line.startswith(b"data:") and not self.done:
-                document = self._partial + line[5:]
-                if document.strip() == b"[DONE]":
+                document = line[5:]
+                if self._partial:
+                    self._partial += document.rstrip()
+                    if len(self._partial) > MAX_CHUNK:
+                        raise MalformedReply(f"it sent an event of over {MAX_CHUNK} bytes")
+                elif document.strip() == b"[DONE]":
                     self.done = True
                 elif chunk := read_chunk(document):
-                    self._partial = b""
                     yield chunk
                 else:
-                    self._partial = document.strip()
+                    self._partial += document.strip()
             elif self._partial and not line.strip():
-                raise MalformedReply("it sent something that is no chat completion chunk")
+                if not (chunk := read_chunk(bytes(self._partial))):
+                    raise MalformedReply("it sent something that is no chat completion chunk")
+                self._partial.clear()
+                yield chunk
