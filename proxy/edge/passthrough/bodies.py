@@ -1,10 +1,10 @@
 """The body of a request that passes through: what the gateway has to read from it, and the little that it changes."""
 
-import re
 from hashlib import sha256
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
+from proxy.edge.passthrough.multipart import Part, read_form, write_form
 from proxy.engines import quirks
 from proxy.engines.engine import Engine
 from proxy.wire.caller import Caller
@@ -12,10 +12,7 @@ from proxy.wire.codec import encode, parse_member, split_object
 from proxy.wire.errors import invalid, quoted
 
 _CHECKED = ("model", "priority", "cache_salt", "stream", "stream_options")
-_FORM_MODEL = re.compile(
-    rb'(\r\ncontent-disposition:[^\r\n]*; *name="?model"?(?:;[^\r\n]*)?(?:\r\n[^\r\n]+)*\r\n\r\n)([^\r\n]*)',
-    re.IGNORECASE,
-)
+_LONGEST_MODEL = 1024
 
 
 class FormBody:
@@ -24,19 +21,36 @@ class FormBody:
     priority = None
     streams = hides_usage = salted = False
 
-    def __init__(self, body: bytes, content_type: bytes, caller: Caller) -> None:
+    def __init__(self, body: bytes, content_type: bytes, parts: list[Part], caller: Caller) -> None:
         self.content_type = content_type
-        self._body = body
-        names = {found[2].decode(errors="replace") for found in _FORM_MODEL.finditer(body)}
-        if len(names) > 1 or (not names and caller.policy and caller.policy.models is not None):
+        """That of the body which `encoded_for` last gave."""
+        self._sent = body, content_type
+        self._parts = parts
+        self._has_model_list = caller.policy is not None and caller.policy.models is not None
+        fields = [part.content for part in parts if part.name == b"model"]
+        if any(sum(map(len, content)) > _LONGEST_MODEL for content in fields):
+            raise invalid("model", f"'model' must have at most {_LONGEST_MODEL} bytes.")
+        names = {b"".join(content).decode(errors="replace") for content in fields}
+        if len(names) > 1 or (not names and self._has_model_list):
             raise invalid("model", "The form must have exactly one 'model' field.")
         self.model = names.pop() if names else ""
+        self._names_model = bool(fields)
+
+    @classmethod
+    async def read(cls, body: bytes, content_type: bytes, caller: Caller) -> Self:
+        return cls(body, content_type, await read_form(body, content_type), caller)
 
     def affinity(self) -> None:
         return None
 
     def encoded_for(self, engine: Engine, model: str) -> bytes:
-        return self._body if model == self.model else _FORM_MODEL.sub(lambda part: part[1] + model.encode(), self._body)
+        # With a list of models to hold, the engine gets exactly what was checked: parsers differ over odd forms.
+        if self._has_model_list or (self._names_model and model != self.model):
+            renamed = Part(b"model", content=[model.encode()])
+            body, self.content_type = write_form(renamed if part.name == b"model" else part for part in self._parts)
+        else:
+            body, self.content_type = self._sent
+        return body
 
 
 class JsonBody:
