@@ -1,21 +1,19 @@
 """Who may call, and as which tenant."""
 
 import hmac
-import ipaddress
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from enum import Enum, auto
 from hashlib import sha256
-from urllib.parse import urlsplit
 from uuid import UUID
 
 from starlette.types import Scope
 
+from proxy.edge.origins import OriginPolicy
 from proxy.engines.auth import UpstreamAuth
 from proxy.settings import LiveSettings, Settings
 from proxy.wire.caller import Caller, tenant_digest
-from proxy.wire.errors import ApiError, unauthorized
+from proxy.wire.errors import unauthorized
 
 type TenantOf = Callable[[Scope], str | None]
 type HeaderMap = Mapping[bytes, bytes]
@@ -40,7 +38,7 @@ class Auth(Enum):
     That saves a round trip. A handler that does anything else first has to call `UpstreamAuth.verify`.
     """
     METRICS_KEY = auto()
-    """The key that `--metrics-key` sets, if there is one."""
+    """The key that `--metrics-key` sets. Only a gateway with no keys of any kind asks for none."""
     PUBLIC = auto()
     """Nothing."""
 
@@ -67,20 +65,28 @@ class Authenticator:
         self._settings = settings
         self._tenants = settings.tenants()
         self._keys = [(sha256(key.encode()).digest(), name) for name, t in self._tenants.items() for key in t.keys]
+        self._origins = OriginPolicy(settings, has_keys=self._embedded or bool(self._keys))
         self._user_header = (settings.tenant_header or "").lower().encode()
         # An engine that gets a key of the gateway's never sees the caller's, and so cannot judge it.
         self._has_last_word = not self._embedded and (bool(self._keys) or all(e.api_key for e in settings.engines()))
 
     async def authenticate(self, auth: Auth, scope: Scope, headers: HeaderMap, request_id: str) -> Caller | None:
         """Raises unless the request meets `auth`. Returns the caller, if `auth` is of a kind that names one."""
+        self._origins.check_host(scope, headers)
         if auth is Auth.PUBLIC:
             return None
         if auth is Auth.METRICS_KEY:
-            key = self._settings.metrics_key
-            if key and not any(hmac.compare_digest(key.encode(), given) for given in presented_keys(headers)):
-                raise unauthorized("/metrics needs the key that --metrics-key sets.")
+            self._check_metrics_key(headers)
             return None
         return await self.caller(scope, headers, request_id, verify=auth is not Auth.BY_ENGINE)
+
+    def _check_metrics_key(self, headers: HeaderMap) -> None:
+        # The peer's address proves nothing: behind a proxy on the same machine, every peer is on loopback.
+        if key := self._settings.metrics_key:
+            if not any(hmac.compare_digest(key.encode(), given) for given in presented_keys(headers)):
+                raise unauthorized("/metrics needs the key that --metrics-key sets.")
+        elif self._keys:
+            raise unauthorized("/metrics is closed. Start the gateway with --metrics-key KEY, and send that key.")
 
     async def caller(self, scope: Scope, headers: HeaderMap, request_id: str, *, verify: bool) -> Caller:
         """Who a request is from. With `verify`, a key that only an engine can judge is checked there now."""
@@ -137,18 +143,5 @@ class Authenticator:
         return users[0].strip().decode("latin-1")
 
     def check_origin(self, origin: str, host: str) -> None:
-        """Refuses a page of a foreign origin. Any page that a user visits can post to a gateway on loopback."""
-        allowed = self._settings.allow_origin
-        if "*" in allowed or origin.lower() in allowed:
-            return
-        # A page can point its own host name at this address. It cannot do that with an address, or guess a key.
-        with suppress(ValueError):
-            parts = urlsplit(origin.lower())
-            if parts.netloc == host.lower() and (
-                self._keys
-                or self._embedded
-                or parts.hostname == "localhost"
-                or ipaddress.ip_address(parts.hostname or "")
-            ):
-                return
-        raise ApiError(403, "origin_not_allowed", "Pages of this origin may not call the gateway; see --allow-origin.")
+        """Refuses a page of a foreign origin."""
+        self._origins.check_origin(origin, host)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.client import after
+from tests.support.metrics import METRICS_FLAGS, scrape
 
 PAGE = "https://chat.example"
 
@@ -41,7 +42,7 @@ async def test_without_keys_the_engine_judges_every_route(gateway, engine, metho
 
 async def test_with_keys_a_tenant_is_a_name_and_its_key_goes_no_further(start_gateway, engine):
     keys = [word for pair in ("a:old-key", "a:new-key", "b:other-key") for word in ("--api-key", pair)]
-    gateway = start_gateway(*keys, "--upstream-api-key", "engine-key", "--log-level", "debug")
+    gateway = start_gateway(*keys, "--upstream-api-key", "engine-key", "--log-level", "debug", *METRICS_FLAGS)
     response = await gateway.with_key("old-key").create(input="a private prompt")
     rotated = await gateway.with_key(None).ok(
         "GET", f"/v1/responses/{response['id']}", headers={"x-api-key": "new-key"}
@@ -55,7 +56,7 @@ async def test_with_keys_a_tenant_is_a_name_and_its_key_goes_no_further(start_ga
         paths = ("/v1/models", "/health", "/ready")
         assert [(await stranger.get(path)).status_code for path in paths] == [401, 200, 200]
     assert [headers["authorization"] for headers in engine.headers] == ["Bearer engine-key"]
-    told = gateway.server.log + (await gateway.get("/metrics")).text
+    told = gateway.server.log + await scrape(gateway)
     assert not any(secret in told for secret in ("old-key", "new-key", "engine-key", "private prompt"))
 
 

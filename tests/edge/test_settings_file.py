@@ -10,6 +10,7 @@ from proxy.settings import SettingsError, load_settings
 from tests.support.api_calls import get_status, model_names
 from tests.support.client import text_of
 from tests.support.engine import Answer
+from tests.support.metrics import METRICS_KEY, scrape
 from tests.support.polling import create_when_accepted, wait_for_status
 from tests.support.processes import until
 from tests.support.streams import start_stream
@@ -93,13 +94,13 @@ async def test_a_drained_engine_finishes_its_work_and_gets_no_more(
 
 async def test_a_bad_file_is_reported_and_the_old_one_stays(serve_gateway, settings_file, engine, caplog):
     settings_file.write_text(good := fleet(engine))
-    gateway = await serve_gateway(config=settings_file)
+    gateway = await serve_gateway(config=settings_file, metrics_key=METRICS_KEY)
     without_keys, missing_bundle = good.partition("[tenant")[0], good.replace("drain", 'ca_bundle = "absent"\ndrain')
     for bad in ("[[engine", without_keys, f"port = 1\n{good}", missing_bundle.replace("http:", "https:"), None):
         caplog.clear()
         settings_file.write_text(bad) if bad else settings_file.unlink()
         await until(lambda: "the old settings stay" in caplog.text)
-        assert "rg_settings_ok 0" in (await gateway.get("/metrics")).text
+        assert "rg_settings_ok 0" in await scrape(gateway)
         await gateway.create(input="a")
     settings_file.write_text(fleet(engine, key="mended"))
     await wait_for_status(gateway, "/v1/models", 401)

@@ -12,6 +12,7 @@ from tests.support.api_calls import post_chat
 from tests.support.chain_traffic import ChainTraffic, count_turns
 from tests.support.client import TENANT_FLAGS, text_of
 from tests.support.engine import Answer
+from tests.support.metrics import METRICS_FLAGS, scrape
 from tests.support.polling import wait_for_status, wait_until_finished
 from tests.support.processes import logged_turns, until
 from tests.support.streams import start_stream
@@ -83,7 +84,7 @@ async def test_background_turns_that_finish_on_another_replica_are_not_counted_a
     start_gateway, engine, resume_event
 ):
     leaving = start_gateway(*TENANT_FLAGS, "--max-background", 2, "--drain-delay", 0, "--drain-timeout", 0)
-    staying = start_gateway(*TENANT_FLAGS, "--max-turns", 2)  # So that the third is refused room at its first try.
+    staying = start_gateway(*TENANT_FLAGS, *METRICS_FLAGS, "--max-turns", 2)  # The third is refused room at first.
     engine.default = Answer([resume_event, "ok"])
     turns = [await leaving.create(input="a", background=True) for _ in range(3)]
     await until(lambda: len(engine.requests) == 2)
@@ -95,7 +96,7 @@ async def test_background_turns_that_finish_on_another_replica_are_not_counted_a
     await until(lambda: [line["status"] for line in logged_turns(staying.server)].count("completed") == 3)
     assert [(line["status"], line["level"]) for line in logged_turns(leaving.server)] == [("handed_over", "info")] * 3
     assert {line["status"] for line in logged_turns(staying.server)} == {"handed_over", "completed"}
-    assert 'status="failed"' not in (await staying.get("/metrics")).text
+    assert 'status="failed"' not in await scrape(staying)
 
 
 async def test_a_rolling_restart_fails_no_request(start_gateway, engine, durable_redis):
