@@ -18,6 +18,7 @@ services:
     build:
       context: .
       dockerfile: deploy/Dockerfile
+    entrypoint: [with-metrics-key]
     env_file:
       - path: .env
         required: false
@@ -30,7 +31,8 @@ services:
       # With the port opened, a missing key becomes an invalid one, and the gateway refuses to start.
       # (A nested ${KEY:?} would say so sooner, but Compose 2 raises it even where it does not apply.)
       RG_API_KEY: ${RG_API_KEY:-${GATEWAY_ADDRESS:+not set}}
-      RG_METRICS_KEY: ${RG_METRICS_KEY:-${GATEWAY_ADDRESS:+not set}}
+      RG_METRICS_KEY: ${RG_METRICS_KEY:-}
+    volumes: ["metrics-key:/run/metrics"]
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8088}:8088"]
     extra_hosts: ["host.docker.internal:host-gateway"]
     networks: [default, store]
@@ -113,10 +115,8 @@ services:
     <<: *service
     profiles: [monitoring]
     image: prom/prometheus:v3.17.0
-    configs:
-      - source: metrics-key
-        target: /etc/prometheus/metrics-key
     volumes:
+      - metrics-key:/run/metrics:ro
       - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
@@ -144,15 +144,12 @@ services:
     ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
     cap_drop: [ALL]
 
-configs:
-  metrics-key:
-    content: ${RG_METRICS_KEY:-none}
-
 networks:
   store:
     internal: true # Redis has no password, so only the gateway shares a network with it
 
 volumes:
+  metrics-key:
   redis:
   vllm:
   cpu:

@@ -10,8 +10,9 @@ RUN python -m venv --without-pip /opt/gateway \
 
 FROM base
 COPY --from=build /opt/gateway /opt/gateway
-# /data holds the SQLite store of a container that is given no RG_STORE.
-RUN install --directory --owner 10001 --group 10001 /data
+COPY deploy/with-metrics-key /opt/gateway/bin/with-metrics-key
+# /data holds the SQLite store of a container that is given no RG_STORE, and /run/metrics the key that Compose shares.
+RUN install --directory --owner 10001 --group 10001 /data /run/metrics
 ENV PATH=/opt/gateway/bin:$PATH \
     XDG_DATA_HOME=/data \
     RG_HOST=0.0.0.0 \

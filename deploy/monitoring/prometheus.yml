@@ -8,6 +8,6 @@ rule_files:
 scrape_configs:
   - job_name: responses-gateway
     authorization:
-      credentials_file: metrics-key
+      credentials_file: /run/metrics/key
     static_configs:
       - targets: ["gateway:8088"]

@@ -52,10 +52,10 @@ class Redis(Container):
 
 
 class Gateway(Container):
-    def __init__(self, folder, image, env):
+    def __init__(self, folder, image, env, entrypoint=None):
         port = free_port()
         env = image.env | env | {"RG_HOST": "127.0.0.1", "RG_PORT": str(port)}
-        super().__init__(folder / "gateway", port, image.entrypoint, env, image.healthcheck)
+        super().__init__(folder / "gateway", port, entrypoint or image.entrypoint, env, image.healthcheck)
         self.client = Client(self.url)
 
 
@@ -63,7 +63,8 @@ def compose_services(folder, image, engine, dotenv=None):
     services = resolve(folder, dotenv=dotenv)["services"]
     redis = Redis(folder, services["redis"]["command"], services["redis"]["healthcheck"]["test"][1:])
     addresses = {"redis:6379": f"127.0.0.1:{redis.port}", "http://host.docker.internal:8000": engine.url}
-    return Gateway(folder, image, readdress(services["gateway"]["environment"], addresses)), redis
+    gateway = services["gateway"]
+    return Gateway(folder, image, readdress(gateway["environment"], addresses), gateway["entrypoint"]), redis
 
 
 def readdress(env, addresses):

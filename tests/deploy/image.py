@@ -14,7 +14,7 @@ from string import Template
 from tests.deploy.compose import ROOT
 
 # The image's own folders. Every other path is the base image's, for which this machine stands in.
-OWN_PATHS = re.compile(r"(?<![\w/])(?=/(?:src|opt|data)\b)")
+OWN_PATHS = re.compile(r"(?<![\w/])(?=/(?:src|opt|data|run/metrics)\b)")
 
 
 @dataclass
@@ -78,7 +78,9 @@ def _apply(stage, instruction, text, context):
             _copy(earlier / source.lstrip("/"), Path(stage.rebase(target)))
         case "COPY", [*sources, target]:
             for source in sources:
-                _copy(context / source, stage.workdir / target)
+                _copy(context / source, copy := stage.workdir / stage.rebase(target))
+                if os.access(copy, os.X_OK) and copy.is_file():  # A script, which names the image's folders.
+                    copy.write_text(stage.rebase(copy.read_text()))
         case "RUN", _:
             # Only root may give a folder away.
             script = re.sub(r"--owner \d+ --group \d+", "", stage.rebase(text))

@@ -86,3 +86,13 @@ def test_each_line_of_the_example_dotenv_is_read_by_something(tmp_path):
     assert set(services) == {"gateway", "redis", "cpu", "prometheus", "grafana"}
     assert services["gateway"]["environment"]["RG_WORKERS"] == "1"
     assert services["gateway"]["ports"][0]["host_ip"] == "0.0.0.0"
+
+
+def test_prometheus_reads_its_key_from_the_volume_that_the_gateway_writes_it_to(everything):
+    holders = {
+        name: (mount["target"], mount.get("read_only", False))
+        for name, service in everything.items()
+        for mount in service.get("volumes", [])
+        if mount["source"] == "metrics-key"
+    }
+    assert holders == {"gateway": ("/run/metrics", False), "prometheus": ("/run/metrics", True)}

@@ -43,12 +43,25 @@ def test_redis_is_bounded_and_never_evicts(image, engine, tmp_path):
         assert int(redis.exec("redis-cli", "config", "get", "maxmemory").split()[1]) == 1024**3
 
 
-@pytest.mark.parametrize(("keys", "missing"), [(METRICS_KEY, "--api-key"), (API_KEY, "--metrics-key")])
-def test_an_opened_port_needs_both_keys(image, engine, tmp_path, keys, missing):
-    gateway, _ = compose_services(tmp_path, image, engine, OPENED + keys)
+def test_an_opened_port_needs_an_api_key(image, engine, tmp_path):
+    gateway, _ = compose_services(tmp_path, image, engine, OPENED + METRICS_KEY)
     result = subprocess.run(gateway.command, env=gateway.env, capture_output=True, text=True, timeout=60)
     assert result.returncode != 0
-    assert missing in result.stderr
+    assert "--api-key" in result.stderr
+
+
+@pytest.mark.parametrize("dotenv", [None, OPENED + API_KEY, METRICS_KEY], ids=["bare", "opened", "own key"])
+async def test_only_the_key_in_the_shared_volume_opens_the_metrics(image, engine, tmp_path, dotenv):
+    (key_file := image.root / "run/metrics/key").unlink(missing_ok=True)
+    gateway, redis = compose_services(tmp_path, image, engine, dotenv)
+    with redis.up(), gateway.up():
+        key = key_file.read_text()
+        assert key == "watch" if dotenv == METRICS_KEY else len(key) == 48
+        assert (await gateway.client.get("/metrics")).status_code == 401
+        # `docker compose run gateway` must not replace the key of the gateway that is serving.
+        assert succeeds([*gateway.command, "--help"], env=gateway.env) and key_file.read_text() == key
+        scraped = await gateway.client.with_key(key).get("/metrics", headers={"host": "gateway:8088"})
+        assert "rg_engine_up{" in scraped.text
 
 
 async def test_the_documented_backup_restores(image, engine, tmp_path):

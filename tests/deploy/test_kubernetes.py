@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import shutil
 import subprocess
 
@@ -103,6 +104,23 @@ def test_the_ingress_does_not_publish_the_metrics(applied):
     assert not any("/metrics".startswith(path) for path in paths)
 
 
+def test_the_pod_monitor_names_the_gateways_pods_port_and_key(applied, manifests, tmp_path):
+    example = shutil.copytree(manifests.parent, tmp_path / "kubernetes") / "example"
+    kustomization = example / "kustomization.yaml"
+    kustomization.write_text(re.sub(r"(?m)^#(?=components|  -)", "", kustomization.read_text()))
+    built = subprocess.check_output(["kustomize", "build", example]).split(b"\n---\n")
+    (document,) = (document for document in built if b"kind: PodMonitor" in document)
+    as_json = ["kubectl", "--kubeconfig=/dev/null", "annotate", "--local", "--filename=-", "--output=json", "a=b"]
+    monitor = json.loads(subprocess.check_output(as_json, input=document))["spec"]
+    (endpoint,), template = monitor["podMetricsEndpoints"], one(applied, "Deployment")["spec"]["template"]
+    container, credentials = template["spec"]["containers"][0], endpoint["authorization"]["credentials"]
+    assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
+    assert template["metadata"]["labels"][monitor["jobLabel"]] == "responses-gateway"
+    assert endpoint["port"] == container["ports"][0]["name"]
+    key = base64.b64decode(one(applied, "Secret", credentials["name"])["data"][credentials["key"]])
+    assert key.decode() == environment(applied, container)["RG_METRICS_KEY"]
+
+
 def test_secrets_are_private_and_never_replaced(manifests):
     before = {file: file.read_text() for file in manifests.glob("*.env")}
     assert [file.stat().st_mode & 0o777 for file in before] == [0o600, 0o600]
@@ -130,6 +148,8 @@ async def test_the_pods_serve_a_chain_and_turn_unready_but_alive_on_sigterm(appl
         await kubelet.ok("GET", started)
         await wait_for_status(kubelet, ready)
         first = await client.create(input="one")
+        assert (await kubelet.get("/metrics")).status_code == 401
+        assert 'tenant="default"' in (await client.with_key(gateway.env["RG_METRICS_KEY"]).get("/metrics")).text
         server.process.terminate()
         await wait_for_status(kubelet, ready, 503)
         await kubelet.ok("GET", alive)

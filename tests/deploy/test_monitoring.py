@@ -26,7 +26,7 @@ class Prometheus(Server):
     def __init__(self, folder, gateway_port, metrics_key):
         shutil.copy(MONITORING / "alerts.yml", folder)
         (folder / "metrics-key").write_text(metrics_key)
-        changes = {"gateway:8088": f"127.0.0.1:{gateway_port}", "15s": "1s"}
+        changes = {"gateway:8088": f"127.0.0.1:{gateway_port}", "15s": "1s", "/run/metrics/key": "metrics-key"}
         config = readdress({"text": (MONITORING / "prometheus.yml").read_text()}, changes)
         (folder / "prometheus.yml").write_text(config["text"])
         port = free_port()
@@ -51,17 +51,16 @@ class Prometheus(Server):
 
 @pytest.fixture
 def watched(start_gateway, durable_redis, tmp_path):
-    """A gateway with two workers, two engines and a metrics key, which Prometheus is given as Compose gives it."""
-    project = resolve(tmp_path, "monitoring", dotenv="RG_METRICS_KEY=watch")
+    """A gateway with two workers, two engines and a metrics key, which Prometheus reads from a file."""
     settings = tmp_path / "settings.toml"
     settings.write_text("max_background = 1")
     assert succeeds(["redis-cli", "-u", durable_redis.url, "config", "set", "maxmemory", "1gb"])
     with ScriptedEngine() as first, ScriptedEngine() as second:
         engines = (first, second)
         answer_with(engines, Answer(["o", 0.01, "k"], usage=USAGE))
-        env = {"RG_METRICS_KEY": project["services"]["gateway"]["environment"]["RG_METRICS_KEY"]}
+        env = {"RG_METRICS_KEY": "watch"}
         client = start_gateway("--config", settings, "--workers", 2, engines=engines, store=durable_redis.url, env=env)
-        with Prometheus(tmp_path, client.server.port, project["configs"]["metrics-key"]["content"]) as prometheus:
+        with Prometheus(tmp_path, client.server.port, "watch") as prometheus:
             yield SimpleNamespace(
                 client=client, engines=engines, redis=durable_redis, settings=settings, prometheus=prometheus
             )
@@ -188,3 +187,15 @@ def test_every_alert_has_a_fault_here_and_a_row_in_the_docs():
     rules = set(re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text()))
     assert rules == set().union(*(alerts for _, alerts in FAULTS))
     assert rules == set(re.findall(r"^\| `(Gateway\w+)`", (ROOT / "docs/operations.md").read_text(), re.MULTILINE))
+
+
+def test_prometheus_takes_the_job_for_kubernetes(tmp_path):
+    (tmp_path / "key").write_text("watch")
+    job = readdress({"text": (MONITORING / "prometheus-kubernetes.yml").read_text()}, {"/run/metrics": str(tmp_path)})
+    (tmp_path / "prometheus.yml").write_text(job["text"])
+    port, no_cluster = free_port(), {"KUBERNETES_SERVICE_HOST": "", "KUBERNETES_SERVICE_PORT": ""}
+    with (
+        Server(["prometheus", f"--web.listen-address=127.0.0.1:{port}"], port, tmp_path, no_cluster),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}/api/v1", trust_env=False) as api,
+    ):
+        wait_for(lambda: "job_name: responses-gateway" in api.get("/status/config").text, 60)

@@ -9,10 +9,6 @@ spec:
       maxUnavailable: 0
       maxSurge: 25%
   template:
-    metadata:
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8088"
     spec:
       # RG_DRAIN_DELAY + RG_DRAIN_TIMEOUT + 10
       terminationGracePeriodSeconds: 140

@@ -7,6 +7,9 @@ resources:
   - ../base
   - ../redis
   - ingress.yaml
+# With the Prometheus Operator, uncomment these lines. Without it, see deploy/monitoring/prometheus-kubernetes.yml.
+#components:
+#  - ../monitoring
 images:
   - name: responses-gateway
     newName: registry.example.com/responses-gateway
