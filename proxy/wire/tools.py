@@ -9,6 +9,8 @@ from proxy.wire.codec import Json
 from proxy.wire.tagged import tagged
 
 Name = Annotated[str, Field(min_length=1)]
+GroupName = Annotated[str, Field(min_length=1, max_length=1024)]
+"""The name of a namespace or a server. It is bounded, since each of the group's tools repeats it."""
 
 WEB_SEARCH = ("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11")
 
@@ -52,7 +54,7 @@ else:
 class Namespace:
     """A named group of functions and custom tools."""
 
-    name: Name
+    name: GroupName
     tools: list[NamedTool]
     description: str | None = None
 

@@ -85,7 +85,7 @@ def _within_room(request: ChatRequest, error: EngineError) -> ChatRequest | None
     """The request with a `max_tokens` that fits. Some engines refuse a prompt and a limit that pass the window."""
     window = re.search(r"context length (?:is|of) (?:only )?\(?(\d+)", error.message)
     prompt = re.search(
-        r"(\d+) (?:tokens )?(?:in|from) the (?:input )?messages|(?:has|contains) (\d+) input", error.message
+        r"\b(\d+) (?:tokens )?(?:in|from) the (?:input )?messages|(?:has|contains) (\d+) input", error.message
     )
     if "n_ctx" in error.details:
         return None

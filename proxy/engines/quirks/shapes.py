@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import deque
 from fnmatch import fnmatchcase
 from hashlib import sha256
 
@@ -53,13 +54,13 @@ def _for_mistral(messages: list[Json], opens_history: bool) -> list[Json]:
 def _one_call_each(messages: list[Json], opens_history: bool) -> list[Json]:
     """Llama 3's shape: one call in each assistant message."""
     shaped: list[Json] = []
-    waiting: list[Json] = []
+    waiting: deque[Json] = deque()
     for message in messages:
         if message["role"] == "tool" and shaped[-1]["role"] == "tool":
-            shaped.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
+            shaped.append({"role": "assistant", "content": "", "tool_calls": [waiting.popleft()]})
         elif calls := message.get("tool_calls"):
-            call, *waiting = calls
-            message = message | {"tool_calls": [call]}
+            waiting = deque(calls)
+            message = message | {"tool_calls": [waiting.popleft()]}
         shaped.append(message)
     return shaped
 

@@ -1,22 +1,48 @@
 """An MCP server as a request declares it in `tools`."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal, override
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, Field, StringConstraints
 
 from proxy.wire.codec import Json
-from proxy.wire.tools import HostedDeclaration, Name
+from proxy.wire.tools import GroupName, HostedDeclaration
+
+MAX_HEADERS = 64
+"""Headers for one server, and fields in its URL's query. Every result is searched for each one's value."""
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
 HeaderValue = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]*$")]
+Headers = Annotated[dict[HeaderName, HeaderValue], Field(max_length=MAX_HEADERS)]
+
+
+class _Names(list[str]):
+    """A list that is searched as fast as a set. Its order counts, as a part of a listing's id."""
+
+    @cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self)
+
+    @override
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+
+def _with_short_query(url: str) -> str:
+    if url.partition("?")[2].count("&") >= MAX_HEADERS:
+        raise ValueError(f"its query has more than {MAX_HEADERS} fields")
+    return url
+
+
+ToolNames = Annotated[list[str], AfterValidator(lambda names: _Names(names))]
 
 
 @dataclass(slots=True)
 class ToolFilter:
     """Selects some of a server's tools."""
 
-    tool_names: list[str] | None = None
+    tool_names: ToolNames | None = None
     read_only: bool | None = None
 
 
@@ -32,13 +58,13 @@ class ApprovalRules:
 class McpServer(HostedDeclaration):
     """An entry of `tools` with the type `mcp`."""
 
-    server_label: Name
-    server_url: str
+    server_label: GroupName
+    server_url: Annotated[str, AfterValidator(_with_short_query)]
     server_description: str | None = None
-    allowed_tools: list[str] | ToolFilter | None = None
+    allowed_tools: ToolNames | ToolFilter | None = None
     require_approval: Literal["always", "never"] | ApprovalRules | None = None
     authorization: HeaderValue | None = field(default=None, repr=False)
-    headers: dict[HeaderName, HeaderValue] | None = field(default=None, repr=False)
+    headers: Headers | None = field(default=None, repr=False)
 
     @property
     def public_url(self) -> str:
