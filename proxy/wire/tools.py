@@ -8,8 +8,10 @@ from pydantic import Field
 from proxy.wire.codec import Json
 from proxy.wire.tagged import tagged
 
+MAX_GROUP_NAME = 1024
+
 Name = Annotated[str, Field(min_length=1)]
-GroupName = Annotated[str, Field(min_length=1, max_length=1024)]
+GroupName = Annotated[str, Field(min_length=1, max_length=MAX_GROUP_NAME)]
 """The name of a namespace or a server. It is bounded, since each of the group's tools repeats it."""
 
 WEB_SEARCH = ("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11")
