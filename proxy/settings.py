@@ -201,7 +201,7 @@ class Settings(BaseSettings):
     allow_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, MANY] = Field(
         [], description="a web origin whose pages may call the gateway, or *"
     )
-    metrics_key: Key | None = Field(None, repr=False, description="a bearer key that /metrics asks for")
+    metrics_key: Key | None = Field(None, repr=False, description="the bearer key that opens /metrics")
 
     mcp_allow: Annotated[list[Annotated[str, AfterValidator(_web_url)]], NoDecode, MANY] = Field(
         [], description="the URL of an MCP server that requests may name, or of a path that holds several"

@@ -14,6 +14,8 @@ from proxy.wire.codec import Json, encode
 from proxy.wire.errors import invalid, quoted
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+MAX_GROUP_TEXT = 8 * 1024 * 1024
+"""Characters that a turn's tools may repeat from their namespaces and servers."""
 _LONGEST_NAME = 64
 _KEPT_OF_NAME = 55  # What is left beside a digest. The end of a name tells more than its start.
 
@@ -27,6 +29,8 @@ class Tool:
     parameters: Json | None
     strict: bool | None = None
     deferred: bool = False
+    group_description: str | None = None
+    """That of its namespace or server, which the model reads before its own."""
 
     @property
     def hosted(self) -> bool:
@@ -59,20 +63,20 @@ def function_name(key: ToolKey) -> str:
 
 def functions_of(tool: wire.RequestTool, namespace: wire.Namespace | None = None) -> Iterator[Tool]:
     """The functions that a client's tool declares. A hosted tool declares its own, and has none here."""
+    group = namespace.description if namespace else None
     match tool:
         case wire.Namespace():
             for child in tool.tools:
                 yield from functions_of(child, tool)
         case wire.FunctionTool():
             key = ToolKey("function", namespace.name if namespace else None, tool.name)
-            description = joined([namespace.description if namespace else None, tool.description])
-            yield Tool(key, description, tool.parameters, tool.strict, bool(tool.defer_loading))
+            yield Tool(key, tool.description or "", tool.parameters, tool.strict, bool(tool.defer_loading), group)
         case wire.CustomTool():
             key = ToolKey("custom", namespace.name if namespace else None, tool.name)
             form = tool.format or wire.Grammar()
             grammar = f"`input` must match this {form.syntax} grammar:\n{form.definition}" if form.definition else None
-            description = joined([namespace.description if namespace else None, tool.description, grammar])
-            yield Tool(key, description, CLIENT_TOOL_KINDS["custom"].parameters, deferred=bool(tool.defer_loading))
+            description, parameters = joined([tool.description, grammar]), CLIENT_TOOL_KINDS["custom"].parameters
+            yield Tool(key, description, parameters, deferred=bool(tool.defer_loading), group_description=group)
         case wire.BuiltinTool():
             kind, skills = CLIENT_TOOL_KINDS[tool.type], tool.environment.skills if tool.environment else None
             listed = f"Skills on this machine: {encode(skills).decode()}" if skills else None
@@ -84,7 +88,7 @@ def functions_of(tool: wire.RequestTool, namespace: wire.Namespace | None = None
 
 def _description(name: str, tool: Tool) -> str:
     """A tool's description, with its real name if its function name no longer shows that."""
-    return tool.description if tool.key.name in name else joined([f"{tool.key.name}:", tool.description])
+    return joined([None if tool.key.name in name else f"{tool.key.name}:", tool.group_description, tool.description])
 
 
 def refers_to(reference: wire.ToolReference, key: ToolKey) -> bool:
@@ -167,15 +171,18 @@ class AllowedTools:
         if name in self.withheld:
             return None if self.exclusive or self.withheld[name].hosted else self.withheld[name]
         for spelling in (name.strip(), name.strip().removeprefix("functions.")):
-            near = [
-                tool
-                for offered, tool in self.tools.items()
-                if spelling in (offered, tool.key.name, f"{tool.key.namespace}.{tool.key.name}")
-            ]
-            if len(near) == 1:
+            if len(near := self._by_spelling.get(spelling, [])) == 1:
                 return near[0]
         # The client answers a call to an unknown tool with an error, which the model can learn from.
         return None if self.exclusive else Tool(ToolKey("function", None, name), "", None)
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[Tool]]:
+        tools: dict[str, list[Tool]] = {}
+        for offered, tool in self.tools.items():
+            for spelling in {offered, tool.key.name, f"{tool.key.namespace}.{tool.key.name}"}:
+                tools.setdefault(spelling, []).append(tool)
+        return tools
 
     def after_a_call(self) -> "AllowedTools":
         """The same tools with no call required. The gateway has run one, and to require another would never end."""
@@ -194,6 +201,9 @@ class Toolset:
     """All the tools of a turn, each under a function name of its own."""
 
     def __init__(self, tools: list[Tool]) -> None:
+        if sum(len(tool.key.namespace or "") + len(tool.group_description or "") for tool in tools) > MAX_GROUP_TEXT:
+            message = "Each tool repeats the description of its namespace or server, and together they are too long."
+            raise invalid("tools", message)
         self.tools = tools
         self.renames: dict[ToolKey, str] = {}
         """The function names of the rare tools whose usual name another had taken."""

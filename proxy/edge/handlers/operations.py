@@ -1,6 +1,7 @@
 """The routes for whoever runs the gateway. They take no API key."""
 
 import asyncio
+import re
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette import responses
@@ -12,6 +13,7 @@ from proxy.observe import metrics
 from proxy.wire.errors import ApiError
 
 _READY_SECONDS = 2
+_PRIVATE_LABEL = re.compile(rb'[{,](?:tenant|engine)="')
 
 
 async def health(request: Request, gateway: Gateway) -> Response:
@@ -31,4 +33,7 @@ async def ready(request: Request, gateway: Gateway) -> Response:
 
 
 async def scrape(request: Request, gateway: Gateway) -> Response:
-    return responses.Response(await asyncio.to_thread(metrics.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    text = await asyncio.to_thread(metrics.render)
+    if not gateway.settings.current.metrics_key:  # Anyone may be asking.
+        text = b"".join(line for line in text.splitlines(keepends=True) if not _PRIVATE_LABEL.search(line))
+    return responses.Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

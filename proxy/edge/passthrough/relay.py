@@ -112,16 +112,16 @@ class _Relay:
         else:
             raise error  # If the reply has begun, the server then drops the connection: it cannot pass for whole.
 
-    def _parse(self, body: bytes) -> FormBody | JsonBody:
+    async def _parse(self, body: bytes) -> FormBody | JsonBody:
         route, caller = ROUTES[self._path], self._ticket.caller
         given_type = self._request.headers.get(b"content-type", b"")
         if route.form and given_type.lower().startswith(b"multipart/"):
-            return FormBody(body, given_type, caller)
+            return await FormBody.read(body, given_type, caller)
         return JsonBody(body, caller, has_prompt=route.has_prompt, usage_on_request=route.usage_on_request)
 
     async def _relay(self, body: bytes) -> bytes:
         """Returns the last piece of the reply, which is sent once the tokens are charged."""
-        asked, report = self._parse(body), self._ticket.report
+        asked, report = await self._parse(body), self._ticket.report
         route = await self._ticket.admit(asked.model, asked.priority)
         self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage)
 

@@ -9,12 +9,13 @@ import httpx
 
 from proxy.tools.mcp.declaration import ApprovalRules, McpServer, ToolFilter
 from proxy.tools.mcp.items import ListedTool, McpApprovalRequest, McpApprovalResponse, McpCall, tool_key
-from proxy.translation.entries import ControlItem, Entry, ToolCall, from_assistant, joined
+from proxy.translation.entries import ControlItem, Entry, ToolCall, from_assistant
 from proxy.translation.toolset import Tool
 from proxy.translation.transcript import Transcript
 from proxy.wire.errors import invalid, quoted
 
 INTERNAL_ERROR = -32603  # JSON-RPC's.
+MAX_SERVERS = 64  # The history is searched once for each.
 
 
 class McpFailure(Exception):
@@ -43,6 +44,8 @@ def is_allowed(url: str, allowed: Sequence[str]) -> bool:
 
 
 def check_servers(tools: Sequence[McpServer], allowed: Sequence[str]) -> None:
+    if len(tools) > MAX_SERVERS:
+        raise invalid("tools", f"'tools' names more than {MAX_SERVERS} MCP servers.")
     labels: set[str] = set()
     for tool in tools:
         label = quoted(tool.server_label)
@@ -68,8 +71,9 @@ def offered_tools(server: McpServer, listed: Iterable[ListedTool]) -> list[Tool]
     return [
         Tool(
             tool_key(server.server_label, tool.name),
-            joined([server.server_description, tool.description]),
+            tool.description or "",
             tool.input_schema,
+            group_description=server.server_description,
         )
         for tool in listed
         if is_offered(server, tool)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from hashlib import sha256
 from importlib import import_module
+from itertools import islice
 from typing import TYPE_CHECKING, ClassVar, override
 from urllib.parse import parse_qsl
 
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from proxy.tools.mcp.session import McpSession
 
 _SECRET_NAME = re.compile("auth|cookie|credential|key|pass|secret|sig|token", re.IGNORECASE)
+_HIDDEN = "\ud800"
+"""Marks a secret's place. No text holds it, and it is too short for a later secret to match within it."""
+_LISTINGS_TRIED = 16
 _CHECK_DIGITS = 8
 _INVALID_PARAMS = -32602
 
@@ -80,18 +84,15 @@ class McpTool(HostedTool[McpServer]):
         ]
         for secret in secrets:
             if secret and len(secret := secret.removeprefix("Bearer ")) > 3:
-                text = text.replace(secret, "[hidden]")
-        return text
+                text = text.replace(secret, _HIDDEN)
+        return text.replace(_HIDDEN, "[hidden]")
 
     def _earlier_listing(self, history: Transcript) -> list[ListedTool] | None:
         """The newest listing in the history that was made for this server and this filter."""
-        for control in reversed(history.control_items):
-            listing = control.item
-            if (
-                isinstance(listing, McpListing)
-                and not listing.error
-                and self._is_bound(listing.id, self.declaration.allowed_tools)
-            ):
+        items, label = (control.item for control in reversed(history.control_items)), self.declaration.server_label
+        listings = (item for item in items if isinstance(item, McpListing) and item.server_label == label)
+        for listing in islice(listings, _LISTINGS_TRIED):  # Each try hashes the whole filter.
+            if not listing.error and self._is_bound(listing.id, self.declaration.allowed_tools):
                 return listing.tools or []
         return None
 
