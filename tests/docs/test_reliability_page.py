@@ -4,10 +4,12 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+from proxy.memory_plan import DEFAULT_MEMORY
 from proxy.settings import MIB, Settings
 
 TESTS = Path(__file__).parents[1]
 PAGE = (TESTS.parent / "docs/reliability.md").read_text()
+DERIVED = {"--max-memory": DEFAULT_MEMORY}
 
 
 def rows_under(heading):
@@ -27,7 +29,7 @@ def test_every_limit_has_its_real_default():
         if default == "none":
             continue
         if source.startswith("--"):
-            real = Settings.model_fields[source[2:].replace("-", "_")].default
+            real = DERIVED.get(source) or Settings.model_fields[source[2:].replace("-", "_")].default
         else:
             module, _, name = source.rpartition(".")
             real = getattr(import_module(f"proxy.{module}"), name)
