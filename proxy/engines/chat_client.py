@@ -9,7 +9,7 @@ import httpx
 from msgspec import Struct
 
 from proxy.deadline import Deadline
-from proxy.engines import quirks
+from proxy.engines import estimates, quirks
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import CHAT, Engine
 from proxy.engines.errors import EngineError, error_from_body
@@ -19,7 +19,8 @@ from proxy.observe.report import TurnReport
 from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.transcript import Prompt
 from proxy.wire.chat import Chunk, ChunkReader, MalformedReply, read_chunk
-from proxy.wire.response import estimated_tokens
+from proxy.wire.codec import encode
+from proxy.wire.response import estimated_tokens, token_count
 
 _USAGE_SECONDS = 5
 _CLOSE_SECONDS = 0.25
@@ -44,9 +45,11 @@ class ChatClient(Struct):
     ) -> ChunkAssembler:
         report = self.report
         report.engine = engine.name
+        if (policy := report.caller.policy) and request.fields.get("priority", 0) < policy.priority:
+            request = request.with_fields(priority=policy.priority)  # It was changed while the turn was queued.
         fitted = quirks.fit(request, engine, report.caller)
         while True:
-            reply = new_reply()
+            reply, sent, sent_at, refused = new_reply(), fitted, perf_counter(), False
             deadline = answer_deadline(self.router.fleet.settings, streamed=fitted.fields["stream"])
             try:
                 with AsEngineErrors(deadline):
@@ -54,7 +57,7 @@ class ChatClient(Struct):
                     reply.end()
                 return reply
             except EngineError as error:
-                error.after_output = reply.has_output
+                error.after_output, refused = reply.has_output, estimates.is_refusal(error) and not reply.deltas
                 if reply.has_output or not (conceded := quirks.downgrade_request(fitted, engine, error)):
                     raise
                 fitted = conceded
@@ -62,8 +65,8 @@ class ChatClient(Struct):
                 report.answered_at = perf_counter()
                 if reply.usage:
                     report.usage.add(reply.usage)
-                elif reply.deltas:
-                    report.unreported_tokens += estimated_tokens(sum(map(len, fitted.prompt.encoded))) + reply.deltas
+                if report.caller.tokens_per_minute and not refused:
+                    report.unreported_tokens += _unreported_tokens(sent, reply, report.answered_at - sent_at)
 
     async def _exchange(self, engine: Engine, request: ChatRequest, reply: ChunkAssembler, deadline: Deadline) -> None:
         report, body = self.report, request.encoded()
@@ -110,6 +113,19 @@ class ChatClient(Struct):
         _feed(reply, reader.feed(b"\n"))
         if deltas > 1:
             self.report.between_tokens = (perf_counter() - first_at) / (deltas - 1)
+
+
+def _unreported_tokens(request: ChatRequest, reply: ChunkAssembler, seconds: float) -> int:
+    """An estimate of what the reply's usage leaves out. That is all of it if the reply was cut short or has none."""
+    usage = reply.usage
+    tokens = 0 if usage and token_count(usage.prompt_tokens) else estimates.prompt_tokens(request.encoded())
+    if usage and token_count(usage.completion_tokens):
+        return tokens
+    if reply.deltas:
+        return tokens + max(reply.deltas, estimated_tokens(estimates.written_characters(encode(reply.as_message()))))
+    if request.fields["stream"] or reply.finish_reason:
+        return tokens
+    return tokens + estimates.unseen_tokens(seconds, request.fields.get("max_tokens"))
 
 
 def _is_stream(response: httpx.Response, *, asked: bool) -> bool:

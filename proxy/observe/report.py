@@ -30,7 +30,7 @@ class TurnReport(Struct):
     engine: str | None = None
     usage: Usage = field(default_factory=Usage)
     unreported_tokens: int = 0
-    """An estimate for generations that ended before their usage came. It counts against a quota, and nowhere else."""
+    """An estimate for work whose usage never came. It counts against a quota, and nowhere else."""
     sent_at: float | None = None
     first_token_at: float | None = None
     answered_at: float | None = None

@@ -89,7 +89,7 @@ async def test_tokens_per_minute_are_counted_across_replicas(serve_gateway, engi
         await SPENDERS[spender](replica)
     await charged(one)
     for reply in (await one.ask(input="a"), await post_chat(two)):
-        assert reply.status_code == 429 and 1 <= int(reply.headers["retry-after"]) <= 120
+        assert reply.status_code == 429 and 1 <= int(reply.headers["retry-after"]) <= 60
     await one.with_key("free").create(input="a")
 
 

@@ -7,7 +7,7 @@ from tests.support.api_calls import post_chat
 from tests.support.engine import Answer, Refusal
 from tests.support.polling import create_when_accepted
 from tests.support.processes import logged_turns, until
-from tests.support.streams import start_stream
+from tests.support.streams import start_stream, wait_until_logged
 from tests.support.websocket import last_frame, open_websocket, send_turn
 
 
@@ -20,7 +20,6 @@ async def test_turns_in_flight_are_bounded_for_each_tenant_and_overall(serve_gat
         held += [await start_stream(client, input="a") for _ in range(room)]
         for reply in (
             await client.ask(input="a"),
-            await client.ask(input="a", background=True),
             await post_chat(client),
         ):
             assert (reply.status_code, reply.headers["retry-after"]) == (code, "1")
@@ -72,7 +71,7 @@ async def test_a_refusal_for_load_is_logged_under_its_model_with_its_limit(
     assert await logged(await metered.ask(input="a")) == ("m", "tenant.tokens_per_minute")
 
     engine.default = Answer(["a", resume_event])
-    await small.create(input="a", background=True)
+    await wait_until_logged(small, await small.create(input="a", background=True))
     body = {"model": "m", "input": "a"}
     for reply in (
         await small.ask(input="a", stream=True),

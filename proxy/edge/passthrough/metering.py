@@ -1,11 +1,12 @@
-"""Reads the token counts out of a reply that is passing through."""
+"""Reads the token counts out of a reply that is passing through, and estimates those that it lacks."""
 
 import msgspec
 from msgspec import Struct
 
+from proxy.engines import estimates
 from proxy.wire.chat import ChatUsage, LineSplitter, TokenDetails
 from proxy.wire.codec import DECODE_ERRORS
-from proxy.wire.response import Usage, token_count
+from proxy.wire.response import Usage, estimated_tokens, token_count
 
 
 class _Counts(ChatUsage):
@@ -24,19 +25,44 @@ class _Carrier(Struct):
 
 
 _read = msgspec.json.Decoder(_Carrier).decode
+_LAST_LINES = (b"data: [DONE]", b"data:[DONE]", b"event: message_stop", b"event:message_stop")
 
 
 class UsageMeter:
     """Finds the token counts in an engine's reply, whether that is JSON or SSE."""
 
-    def __init__(self, *, hide_usage_chunk: bool) -> None:
-        """`hide_usage_chunk` is for a client that did not ask for that chunk, and may not expect empty `choices`."""
+    def __init__(self, *, hide_usage_chunk: bool = False, estimating: bool = False) -> None:
+        """`hide_usage_chunk` is for a client that did not ask for that chunk, and may not expect empty `choices`.
+
+        `estimating` measures the output too, in case the engine reports no count of it.
+        """
         self.usage = Usage()
         self.events = 0
+        self.has_ended = False
+        """The event at which a client stops reading has come."""
         self._hide = hide_usage_chunk
+        self._estimating = estimating
+        self._characters = self._audio_bytes = 0
         self._lines = LineSplitter()
 
-    def count(self, document: bytes) -> _Carrier | None:
+    @property
+    def estimated_output(self) -> int:
+        sound = estimates.audio_tokens(self._audio_bytes) if self._audio_bytes else 0
+        return max(self.events, estimated_tokens(self._characters)) + sound
+
+    def count_json(self, document: bytes) -> None:
+        self._count(document)
+        if self._estimating and not (self.usage.input or self.usage.output):
+            self._characters = estimates.written_characters(document)
+
+    def count_bytes(self, size: int, content_type: bytes) -> None:
+        """Takes note of a piece of a reply that is neither JSON nor SSE: a transcript, or speech."""
+        if content_type.startswith(b"text/"):
+            self._characters += size
+        else:
+            self._audio_bytes += size
+
+    def _count(self, document: bytes) -> _Carrier | None:
         try:
             carrier = _read(document)
         except DECODE_ERRORS:
@@ -58,11 +84,14 @@ class UsageMeter:
         """Takes SSE bytes, and returns the whole lines among them that go on to the client."""
         lines = self._lines.feed(data)
         self.events += sum(line.startswith(b"data:") for line in lines)
+        self.has_ended = self.has_ended or any(line.startswith(_LAST_LINES) for line in lines[-4:])
+        if self._estimating:
+            self._characters += sum(map(estimates.written_characters, lines))
         kept = [line for line in lines if b'_tokens"' not in line or self._passes(line)]
         return b"\n".join([*kept, b""])
 
     def _passes(self, line: bytes) -> bool:
-        carrier = self.count(line.removeprefix(b"data:"))
+        carrier = self._count(line.removeprefix(b"data:"))
         return not (self._hide and carrier and carrier.choices == [])
 
     def rest(self) -> bytes:

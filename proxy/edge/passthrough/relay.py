@@ -1,6 +1,8 @@
 """Relays a request to an engine, and its reply back. It gets the same keys, routing, failover and limits as a turn."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import httpx
@@ -13,7 +15,7 @@ from proxy.edge.passthrough.bodies import FormBody, JsonBody
 from proxy.edge.passthrough.metering import UsageMeter
 from proxy.edge.request import Request
 from proxy.edge.response import BodyWriter, Response
-from proxy.engines import quirks
+from proxy.engines import estimates, quirks
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
@@ -21,7 +23,6 @@ from proxy.engines.router import ModelRoute
 from proxy.wire.caller import Headers
 from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
-from proxy.wire.response import estimated_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,27 +78,29 @@ class _Relay:
         self._ticket = gateway.admission.ticket(request.caller, "passthrough")
         self._path = path
         self._writer = writer
-        self._meter = UsageMeter(hide_usage_chunk=False)
+        self._meter = UsageMeter()
         self._is_sse = False
+        self._prompt_tokens: Callable[[], int] = lambda: 0
+        """Estimates the request's tokens."""
 
     async def run(self, body: bytes) -> None:
         try:
             async with self._ticket as ticket:
                 with self._request.cancel_on_disconnect(ticket.cancel_scope), ticket.cancel_scope:
-                    try:
-                        last = await self._relay(body)
-                    finally:
-                        self._note_usage(len(body))
+                    last = await self._relay(body)
         except ApiError as error:
             await self._fail(error)
         else:
             await self._writer.write(last, last=True)
 
-    def _note_usage(self, request_size: int) -> None:
-        report, meter = self._ticket.report, self._meter
-        report.usage = meter.usage
-        if meter.events and not meter.usage.output:
-            report.unreported_tokens = estimated_tokens(request_size) + meter.events
+    def _note_usage(self, *, is_whole: bool, unseen: int = 0) -> None:
+        """Reports the engine's counts, and an estimate of those that it did not give."""
+        report, usage = self._ticket.report, self._meter.usage
+        report.usage = usage
+        if report.caller.tokens_per_minute:
+            # A stream that was cut short may have reported only its first token.
+            output = 0 if is_whole and usage.output else max(self._meter.estimated_output - usage.output, unseen)
+            report.unreported_tokens = output + (0 if usage.input else self._prompt_tokens())
 
     async def _fail(self, error: ApiError) -> None:
         writer = self._writer
@@ -123,20 +126,31 @@ class _Relay:
         """Returns the last piece of the reply, which is sent once the tokens are charged."""
         asked, report = self._parse(body), self._ticket.report
         route = await self._ticket.admit(asked.model, asked.priority)
-        self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage)
+        self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage, estimating=bool(report.caller.tokens_per_minute))
+        if isinstance(asked, FormBody):
+            self._prompt_tokens = partial(estimates.audio_tokens, len(body))
+        else:
+            self._prompt_tokens = partial(estimates.prompt_tokens, [body])
 
         async def try_engine(engine: Engine) -> bytes:
             report.engine, report.sent_at = engine.name, report.sent_at or perf_counter()
             while True:
+                sent_at, is_whole, refused = perf_counter(), False, False
                 try:
-                    return await self._relay_to(engine, asked, route.model)
+                    last, is_whole = await self._relay_to(engine, asked, route.model), True
+                    return last
                 except EngineError as error:
                     error.after_output = self._writer.started
+                    refused = estimates.is_refusal(error) and not error.after_output
                     if not (asked.salted and quirks.refuses_salt(engine, error)):
                         raise
                     asked.salted = False
                 finally:
                     report.answered_at = perf_counter()
+                    if not refused:
+                        is_unseen = ROUTES[self._path].has_prompt and not (asked.streams or is_whole)
+                        seconds = report.answered_at - sent_at if is_unseen else 0
+                        self._note_usage(is_whole=is_whole, unseen=estimates.unseen_tokens(seconds))
 
         return await self._router.run(ModelRoute(route.model, route.listed, asked.affinity), try_engine)
 
@@ -153,7 +167,7 @@ class _Relay:
             if b"json" not in content_type(response):
                 return await self._stream(response, deadline)
             whole = await read_reply(response)
-        self._meter.count(whole)
+        self._meter.count_json(whole)
         await self._start(response, whole)
         return whole
 
@@ -163,16 +177,22 @@ class _Relay:
 
     async def _stream(self, response: httpx.Response, deadline: Deadline) -> bytes:
         writer, settings = self._writer, self._settings
-        self._is_sse = b"event-stream" in content_type(response)
+        meter, kind = self._meter, content_type(response)
+        self._is_sse = b"event-stream" in kind
         try:
             async for data in stream_of(response):
                 if not writer.started:
                     self._ticket.report.first_token_at = perf_counter() if self._is_sse else None
                     await self._start(response)
-                if data := self._meter.feed(data) if self._is_sse else data:
+                if not self._is_sse:
+                    meter.count_bytes(len(data), kind)
+                if data := meter.feed(data) if self._is_sse else data:
                     deadline.paused = True
+                    if meter.has_ended:  # The client may send its next request as soon as it has read this.
+                        self._note_usage(is_whole=True)
+                        await self._ticket.settle()
                     await writer.write(data)
-                begun = not self._is_sse or self._meter.events > _OPENING_EVENTS
+                begun = not self._is_sse or meter.events > _OPENING_EVENTS
                 deadline.restart(settings.silence_timeout if begun else settings.first_token_timeout)
         finally:
             await close(response)
