@@ -1,6 +1,7 @@
 """Starts background turns, and runs them in this worker."""
 
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -8,11 +9,13 @@ from msgspec import Raw
 from proxy.background.log_writer import LogWriter
 from proxy.background.queue import BackgroundQueue
 from proxy.background.takeover import end_turn
+from proxy.bounds.memory import current_reservation
+from proxy.engines import estimates
 from proxy.store.backend import StoreError
 from proxy.store.jobs import Claim, RestartRecord
 from proxy.store.turns import Address
 from proxy.translation.events import EventBuffer
-from proxy.turn.admission import Admission, Ticket
+from proxy.turn.admission import BACKGROUND, Admission, Ticket
 from proxy.turn.plan import Planner, TurnPlan
 from proxy.turn.resources import TurnResources
 from proxy.turn.state import State
@@ -20,7 +23,10 @@ from proxy.turn.turn import Turn, emit_opening_events
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, Cancelled
 from proxy.wire.request import ResponseRequest
+from proxy.wire.response import estimated_tokens
 from proxy.wire.sse import EventChunk
+
+_LIKELY_OUTPUT = 1024
 
 
 class Job(NamedTuple):
@@ -51,9 +57,12 @@ class BackgroundRunner:
     async def submit(self, caller: Caller, request: ResponseRequest, members: dict[str, Raw]) -> TurnPlan:
         """Stores a new turn as queued, and starts it. `members` is the request as it was sent."""
         async with AsyncExitStack() as held:
-            ticket = await held.enter_async_context(self._admission.ticket(caller, "background"))
+            ticket = await held.enter_async_context(self._admission.ticket(caller, BACKGROUND))
+            ticket.note_model(request.options.model)
+            held.enter_context(self._queue.place(caller))
+            (reservation := current_reservation()).retain()
+            held.callback(reservation.release)
             plan = await self._planner.plan(ticket, request)
-            held.enter_context(self._queue.place())
             restart = None
             if not _needs_credentials(plan):
                 restart = RestartRecord(caller.name, {name: sent for name, sent in members.items() if name != "input"})
@@ -63,7 +72,7 @@ class BackgroundRunner:
         return plan
 
     def start(self, job: Job, held: AsyncExitStack) -> None:
-        """Runs a job once it has a slot. `held` has its ticket and its place in the queue, and is closed after it."""
+        """Runs a job once it has a slot. `held` has its ticket, its place and its memory, and is closed after it."""
         job.ticket.lifecycle.move_to(State.QUEUED)
         self.owned[job.claim.address] = job
         self._resources.tasks.spawn(self._run(job, held))
@@ -77,7 +86,8 @@ class BackgroundRunner:
             async with held:
                 with self._store.pubsub.watch(address.claim_topic, writer.check_claim):
                     turn = Turn(resources, job.plan, ticket, writer, next_sequence=job.next_sequence)
-                    await turn.run(self._queue.slot(ticket.report))
+                    try_to_start = partial(ticket.try_to_start, job.plan.route, partial(_least_tokens, job.plan))
+                    await turn.run(self._queue.slot(ticket.report, try_to_start))
         except ApiError as error:
             # It could not be stored as it ended. If this fails too, its lease lapses and another try follows.
             with suppress(StoreError):
@@ -91,6 +101,13 @@ class BackgroundRunner:
         await end_turn(self._resources, address, Cancelled())
         if job := self.owned.get(address):
             job.ticket.cancel_scope.cancel(Cancelled())
+
+
+def _least_tokens(plan: TurnPlan) -> int:
+    """A low estimate of the tokens that a turn will use."""
+    options = plan.options
+    added = estimates.prompt_tokens([plan.input.items]) + estimated_tokens(len(options.instructions or ""))
+    return plan.history.tokens + added + min(options.max_output_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)
 
 
 def _needs_credentials(plan: TurnPlan) -> bool:

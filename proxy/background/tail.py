@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
 from functools import partial
+from time import monotonic
 
+from proxy.settings import LiveSettings
 from proxy.store.backend import StoreError
 from proxy.store.jobs import ENTRIES_PER_READ
 from proxy.store.store import Store
@@ -33,13 +35,13 @@ class _Tail:
         self.changed.set()
         self.changed, self._reads = asyncio.Event(), {}
 
-    async def read(self, start: int) -> list[EventChunk] | None:
-        """None when there is nothing more, and never will be."""
+    def read(self, start: int) -> Read:
+        """Its result is None when there is nothing more, and never will be."""
         reads = self._reads
         if start not in reads:
             reads[start] = asyncio.create_task(self._read(start))
             reads[start].add_done_callback(partial(_forget, reads, start))
-        return await asyncio.shield(reads[start])
+        return reads[start]
 
     async def _read(self, start: int) -> list[EventChunk] | None:
         if chunks := await self._jobs.read_log(self._address, start):
@@ -58,20 +60,31 @@ def _forget(reads: dict[int, Read], start: int, read: Read) -> None:
 class LogTailer:
     """Reads background turns' logs for the clients that stream them, and waits for more until each ends."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, settings: LiveSettings) -> None:
         self._store = store
+        self._settings = settings
         self._tails: dict[Address, _Tail] = {}
 
     async def chunks(self, address: Address, start: int) -> AsyncGenerator[EventChunk]:
-        """The events from sequence number `start` on, each once, up to the terminal event or the log's erasure."""
+        """The events from sequence number `start` on, each once, up to the terminal event or the log's erasure.
+
+        A silence of `heartbeat` gets a comment. A queued turn logs nothing, and an event that was not in the log would
+        take a number which other readers give to another.
+        """
         tail = self._tails[address] = self._tails.get(address) or _Tail(self._store, address)
         tail.followers += 1
-        failures = 0
+        heartbeat = self._settings.current.heartbeat
+        failures, speak_at = 0, monotonic() + heartbeat
         try:
             while True:
-                changed = tail.changed
+                changed, read = tail.changed, tail.read(start)
+                while not read.done():
+                    if monotonic() >= speak_at:
+                        yield EventChunk.keep_alive(start)
+                        speak_at = monotonic() + heartbeat
+                    await asyncio.wait([read], timeout=speak_at - monotonic())
                 try:
-                    chunks, failures = await tail.read(start), 0
+                    chunks, failures = read.result(), 0
                 except StoreError:
                     chunks, failures = [], failures + 1
                     if failures == _OUTAGE_READS:
@@ -80,12 +93,12 @@ class LogTailer:
                     return
                 for chunk in chunks:
                     yield chunk.starting_at(start)
-                    start = chunk.end
+                    start, speak_at = chunk.end, monotonic() + heartbeat
                     if chunk.is_terminal:
                         return
                 if len(chunks) < ENTRIES_PER_READ:
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_POLL_SECONDS):
+                        async with asyncio.timeout(min(_POLL_SECONDS, speak_at - monotonic())):
                             await changed.wait()
         finally:
             tail.followers -= 1

@@ -193,4 +193,5 @@ async def test_a_thousand_followers_share_a_few_connections(replica_a, replica_b
                 assert len(redis.client_list("pubsub")) <= 2
         resume.set()
         streams = set(await asyncio.gather(*(follower.read() for follower in followers)))
-    assert streams == {(await replica_a.get(stream_path(response))).content}
+    whole = (await replica_a.get(stream_path(response))).content
+    assert {stream.replace(b": keep-alive\n\n", b"") for stream in streams} == {whole}
