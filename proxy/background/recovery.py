@@ -72,16 +72,16 @@ class LeaseReaper:
             return
         restart = await self._restart_record(taken)
         may_try_again = time.time() < taken.stored.response["created_at"] + _RESTART_WITHIN
+        name = restart.tenant_name if restart else ""
+        caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
         async with AsyncExitStack() as held:
             try:
                 if restart:
-                    held.enter_context(self._queue.place())
+                    held.enter_context(self._queue.place(caller))
             except LimitExceeded:
                 if may_try_again:
                     return  # Its lease lapses again, and this replica or another has a new try.
                 restart = None
-            name = restart.tenant_name if restart else ""
-            caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
             ticket = await held.enter_async_context(self._admission.ticket(caller, "background"))
             ticket.report.response_id = response_id = taken.stored.response["id"]
             try:

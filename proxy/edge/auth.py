@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
-from hashlib import sha256
 from urllib.parse import urlsplit
 from uuid import UUID
 
@@ -14,7 +13,7 @@ from starlette.types import Scope
 
 from proxy.engines.auth import UpstreamAuth
 from proxy.settings import LiveSettings, Settings
-from proxy.wire.caller import Caller, tenant_digest
+from proxy.wire.caller import Caller, key_digest, tenant_digest
 from proxy.wire.errors import ApiError, unauthorized
 
 type TenantOf = Callable[[Scope], str | None]
@@ -66,7 +65,7 @@ class Authenticator:
     def _load_keys(self, settings: Settings) -> None:
         self._settings = settings
         self._tenants = settings.tenants()
-        self._keys = [(sha256(key.encode()).digest(), name) for name, t in self._tenants.items() for key in t.keys]
+        self._keys = [(key_digest(key.encode()), name) for name, t in self._tenants.items() for key in t.keys]
         self._user_header = (settings.tenant_header or "").lower().encode()
         # An engine that gets a key of the gateway's never sees the caller's, and so cannot judge it.
         self._has_last_word = not self._embedded and (bool(self._keys) or all(e.api_key for e in settings.engines()))
@@ -95,7 +94,8 @@ class Authenticator:
         caller = Caller("", trace=[(name, headers[name]) for name in _TRACE if name in headers], request_id=request_id)
         caller.authenticated = self._has_last_word
         if self._keys:
-            caller.name = self._owner_of(keys)
+            caller.key_digests = digests = [key_digest(key) for key in keys]
+            caller.name = self._owner_of(digests)
             caller.policy = self._tenants[caller.name]
             user = self._signed_on_user(scope) if caller.policy.sign_on_proxy else ""
             caller.tenant = tenant_digest("name", caller.name, user)
@@ -121,9 +121,8 @@ class Authenticator:
             if len(identity) > len(keys) or any(name == b"cookie" for name, _ in identity):
                 caller.tenant = tenant_digest("key", *(value.decode("latin-1") for _, value in identity))
 
-    def _owner_of(self, keys: list[bytes]) -> str:
+    def _owner_of(self, digests: list[bytes]) -> str:
         """Every key is compared, in constant time, so that how long this takes tells nothing about any of them."""
-        digests = [sha256(key).digest() for key in keys]
         owners = {name for known, name in self._keys for digest in digests if hmac.compare_digest(known, digest)}
         if len(owners) != 1:
             raise unauthorized()

@@ -27,11 +27,12 @@ from proxy.history.replays import ReplayCache
 from proxy.observe import metrics
 from proxy.observe.tracing import open_tracer
 from proxy.settings import LiveSettings, Settings
+from proxy.store.presence import BEAT_SECONDS
 from proxy.store.store import Store
 from proxy.tasks import TaskPool
 from proxy.tools.registry import HOSTED_TOOLS, ToolRegistry
 from proxy.turn.admission import Admission
-from proxy.turn.limits import InFlight, TokenQuota
+from proxy.turn.limits import Limits
 from proxy.turn.plan import Planner
 from proxy.turn.resources import TurnResources
 from proxy.turn.toolsets import ToolsetCache
@@ -75,15 +76,16 @@ class Gateway:
         self.loader = HistoryLoader(store, reader, histories, live)
         self.inputs = InputReader(reader, replays, live)
 
-        self.in_flight = InFlight(live)
-        self.admission = Admission(self.in_flight, TokenQuota(store.backend, self._tasks), self.router, self._tracer)
+        self._limits = limits = Limits(live, store, self._tasks)
+        self.in_flight = limits.in_flight
+        self.admission = Admission(limits, self.router, self._tracer)
         self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, live)
         self.resources = TurnResources(store, self.loader, reader, registry, self._tasks)
 
         queue = BackgroundQueue(live)
         self.background = BackgroundRunner(self.admission, self.planner, self.resources, queue)
         self._reaper = recovery.LeaseReaper(self.admission, self.planner, self.resources, queue, self.background, live)
-        self.tailer = LogTailer(store)
+        self.tailer = LogTailer(store, live)
 
     def start(self) -> None:
         """Starts the recurring tasks. It waits for nothing: the gateway is up before its store and engines are."""
@@ -95,6 +97,7 @@ class Gateway:
         tasks.every(recovery.TICK_SECONDS, lambda: self._reaper.tick(take_orphans=not self.in_flight.closed))
         tasks.every(_HOUSEKEEPING_SECONDS, self.store.report_health)
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
+        tasks.every(BEAT_SECONDS, self._limits.tenant_turns.reconcile)
 
     async def _housekeeping(self) -> None:
         self.cache.expire()

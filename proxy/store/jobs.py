@@ -100,7 +100,7 @@ class Jobs:
         address = claim.address
         state = f"{status} {token_of(claim.state)}" if status else claim.state
         writes = [SetState(address.response, state), *await self._appending(address, chunk)]
-        writes.append(Renew(address.response, self._turns.expiry()))
+        writes += [Renew(key, self._turns.expiry()) for key in (address.response, address.restart)]
         # A write that seemed to fail may have landed, and moved the status on.
         for expected in dict.fromkeys((claim.state, state)):
             if await self._backend.apply(address.partition, Transaction(writes, [Guard(address.response, expected)])):

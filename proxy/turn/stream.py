@@ -115,6 +115,11 @@ class EventStream:
         finally:
             self._timer.cancel()
 
+    def set_heartbeat(self, interval: float) -> None:
+        """Changes the interval, within the block of `heartbeats`."""
+        self._timer.cancel()
+        self._timer = self._loop.call_later(interval, self._on_timer, interval)
+
     def _on_timer(self, interval: float) -> None:
         silent_for = 0.0 if self._sending or self._heartbeat else self._loop.time() - self._sent_at
         if silent_for >= interval - _TIMER_SLACK:

@@ -63,7 +63,7 @@ class Turn:
         stream = self._stream
         with stream.heartbeats(self._heartbeat_interval()) if stream else nullcontext():
             result = await self._produce(slot)
-        await self._ticket.charge()
+        await self._ticket.settle()
         result = await self._store(result)
         try:
             if stream:
@@ -81,7 +81,9 @@ class Turn:
         settings = self._plan.settings
         if self._plan.options.background:
             # Its rows are renewed as it logs, so it must not be silent for as long as they live.
-            return min(settings.heartbeat, settings.retention / 3, settings.event_retention / 3)
+            lifetime = min(settings.retention, settings.event_retention)
+            # While it is queued it logs for no other reason, and its readers keep their own connections alive.
+            return lifetime / 2 if self._lifecycle.state is State.QUEUED else min(settings.heartbeat, lifetime / 3)
         return settings.heartbeat
 
     async def _produce(self, slot: AbstractAsyncContextManager[None]) -> TurnResult:
@@ -90,6 +92,7 @@ class Turn:
                 async with slot:
                     if self._stream and self._lifecycle.state is State.QUEUED:
                         self._lifecycle.move_to(State.IN_PROGRESS)
+                        self._stream.set_heartbeat(self._heartbeat_interval())
                         await self._stream.send_status("in_progress")
                     incomplete_reason = await self._tool_loop.run()
         except ApiError as error:

@@ -27,6 +27,8 @@ class Caller(Struct):
     request_id: str = ""
     scope: Mapping[str, Any] | None = None
     """In middleware mode, the request that the inner app's requests are modelled on."""
+    key_digests: Sequence[bytes] = ()
+    """Of the keys that it presented, so that queued work can be checked again. They are never stored."""
 
     @property
     def account(self) -> str:
@@ -34,9 +36,18 @@ class Caller(Struct):
         return self.name or self.tenant
 
     @property
+    def tokens_per_minute(self) -> int:
+        """Its tenant's allowance, or 0 if its tokens are not limited."""
+        return (self.policy.tokens_per_minute or 0) if self.policy else 0
+
+    @property
     def default_priority(self) -> int:
         """The priority of a request that names none. An engine's own default of 0 may be above the tenant's."""
         return max(self.policy.priority, 0) if self.policy else 0
+
+
+def key_digest(key: bytes) -> bytes:
+    return sha256(key).digest()
 
 
 def tenant_digest(*identity: str) -> str:

@@ -59,6 +59,11 @@ class EventChunk(NamedTuple):
     def of(cls, events: Sequence[Event]) -> Self:
         return cls(events[0].sequence_number, events[-1].sequence_number + 1, SseEncoder().encode(events))
 
+    @classmethod
+    def keep_alive(cls, start: int) -> Self:
+        """A chunk of no events. It is a comment, which clients skip."""
+        return cls(start, start, b": keep-alive\n\n")
+
     def events(self) -> list[Event]:
         frames = self.frames.split(b"\n\n")[:-1]
         return [parse_event(decode(frame.partition(b"\ndata: ")[2])) for frame in frames]

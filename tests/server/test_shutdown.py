@@ -82,19 +82,19 @@ async def test_a_draining_replica_sends_its_clients_elsewhere(start_gateway, eng
 async def test_background_turns_that_finish_on_another_replica_are_not_counted_as_failures(
     start_gateway, engine, resume_event
 ):
-    leaving = start_gateway(*TENANT_FLAGS, "--max-background", 2, "--drain-delay", 0, "--drain-timeout", 0)
-    staying = start_gateway(*TENANT_FLAGS, "--max-turns", 2)  # So that the third is refused room at its first try.
+    leaving = start_gateway(*TENANT_FLAGS, "--max-background", 3, "--drain-delay", 0, "--drain-timeout", 0)
+    staying = start_gateway(*TENANT_FLAGS, "--max-turns", 3)  # A team gets two of three, so the third turn waits.
     engine.default = Answer([resume_event, "ok"])
     turns = [await leaving.create(input="a", background=True) for _ in range(3)]
     await until(lambda: len(engine.requests) == 2)
     leaving.server.process.send_signal(signal.SIGTERM)
     await exited(leaving)
-    await until(lambda: logged_turns(staying.server))
+    await until(lambda: len(engine.requests) == 4)
     resume_event.set()
     assert [(await wait_until_finished(staying, turn))["status"] for turn in turns] == ["completed"] * 3
     await until(lambda: [line["status"] for line in logged_turns(staying.server)].count("completed") == 3)
     assert [(line["status"], line["level"]) for line in logged_turns(leaving.server)] == [("handed_over", "info")] * 3
-    assert {line["status"] for line in logged_turns(staying.server)} == {"handed_over", "completed"}
+    assert {line["status"] for line in logged_turns(staying.server)} == {"completed"}
     assert 'status="failed"' not in (await staying.get("/metrics")).text
 
 

@@ -94,7 +94,7 @@ class Client(httpx.AsyncClient):
             async for data in reply.aiter_bytes():
                 *frames, pending = (pending + data).split(b"\n\n")
                 for last in frames:
-                    if last != b"data: [DONE]":
+                    if last != b"data: [DONE]" and not last.startswith(b":"):
                         yield json.loads(last.partition(b"data: ")[2])
             assert (last, pending) == (b"data: [DONE]", b"")
 

@@ -35,8 +35,7 @@ async def create(request: Request, gateway: Gateway) -> Response:
         plan = await gateway.background.submit(request.caller, asked, members)
         if not asked.options.stream:
             return json_response(plan.response)
-        # It is not checked for room: to refuse the stream now would have the client's retry run the turn twice.
-        return EventStreamResponse(partial(_follow, request, gateway, plan.address, plan.response, 0))
+        return EventStreamResponse(partial(_follow, request, gateway, plan.address, plan.response, 0, made_it=True))
     del body, members  # The answer may take minutes, and `asked` holds its own copy of what it needs.
     if asked.options.stream:
         return EventStreamResponse(partial(_run_turn, request, gateway, asked))
@@ -98,15 +97,20 @@ async def retrieve(request: Request, gateway: Gateway) -> Response:
     if status_of(turn.row) == DONE and not await gateway.store.jobs.read_log(address, 0):
         message = "The events of this response have expired. Retrieve it without 'stream'."
         raise invalid("stream", message, "events_expired")
-    gateway.in_flight.check_room(None)
     return EventStreamResponse(partial(_follow, request, gateway, address, turn.response, start))
 
 
 async def _follow(
-    request: Request, gateway: Gateway, address: Address, response: Json, start: int, sink: SseSink
+    request: Request,
+    gateway: Gateway,
+    address: Address,
+    response: Json,
+    start: int,
+    sink: SseSink,
+    made_it: bool = False,
 ) -> None:
-    """Streams a background turn's log from the event numbered `start`."""
-    with gateway.in_flight.reader() as reading:
+    """Streams a background turn's log from the event numbered `start`. `made_it` is for the turn's own request."""
+    with gateway.in_flight.reader(None if made_it else request.caller) as reading:
         try:
             with request.cancel_on_disconnect(reading), reading:
                 await sink.start()
