@@ -29,7 +29,8 @@ class BackgroundQueue:
 
     def __init__(self, settings: LiveSettings) -> None:
         self._places = SharedLimit(settings, lambda current: current.max_background + current.max_queued)
-        self._slots = SharedLimit(settings, lambda current: current.max_background)
+        # A slot that is kept idle costs work, and one that is taken only makes another tenant wait its turn.
+        self._slots = SharedLimit(settings, lambda current: current.max_background, named_only=True)
         self._lines: dict[str, _Line] = {}
         self._asking: dict[str, asyncio.Event] = {}
         """The tenants that are waiting for a slot, in the order in which they asked."""

@@ -16,13 +16,17 @@ class SharedLimit:
     whose settings name a single tenant has nobody to keep room for.
     """
 
-    def __init__(self, settings: LiveSettings, capacity: Callable[[Settings], int]) -> None:
+    def __init__(
+        self, settings: LiveSettings, capacity: Callable[[Settings], int], *, named_only: bool = False
+    ) -> None:
+        """With `named_only`, room is kept only where the settings name tenants, and not for any credential."""
         self.used = 0
         self._held: dict[str, int] = {}
 
         def load(current: Settings) -> None:
             self.capacity = capacity(current)
-            self._is_shared = len(current.tenants()) != 1
+            named = len(current.tenants())
+            self._is_shared = named > 1 or not (named or named_only)
 
         settings.subscribe(load)
 

@@ -81,6 +81,7 @@ class Request:
 
     async def _check_limits(self) -> None:
         await current_reservation().verify()
+        await self._admission.check(self.caller)
 
     async def members(self) -> dict[str, Raw]:
         """The members of a JSON body, each still encoded. An empty body has none."""

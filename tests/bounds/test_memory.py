@@ -134,6 +134,14 @@ async def test_a_key_is_checked_before_a_large_body_is_read(start_gateway, engin
         assert b" 401 " in await reader.readline()
 
 
+async def test_a_teams_limits_are_checked_before_a_large_body_is_inflated(serve_gateway, engine):
+    gateway = await serve_gateway(engine, tenant={"team": {"keys": [KEY], "max_turns": 1}})
+    running, resume = await paused_turn(gateway, engine, input="a")
+    assert (await post(gateway, gzip.compress(b"not JSON " * MIB), "gzip")).status_code == 429
+    resume.set()
+    await running
+
+
 async def test_made_up_keys_share_one_small_part(start_gateway, engine):
     gateway, engine.keys = start_gateway("--max-memory", SMALL), [KEY]
     async with contextlib.AsyncExitStack() as stack:

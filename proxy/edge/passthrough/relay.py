@@ -33,6 +33,8 @@ class PassthroughRoute:
     """The engine caches its prefix and schedules it, so it gets affinity, a salt and a priority."""
     usage_on_request: bool = False
     """Its streams report usage only when asked to."""
+    is_free: bool = False
+    """It runs no model, so nothing is charged for it."""
     form: bool = False
     """Its body may be a multipart form."""
 
@@ -41,7 +43,7 @@ ROUTES = {
     "/v1/chat/completions": PassthroughRoute(has_prompt=True, usage_on_request=True),
     "/v1/completions": PassthroughRoute(has_prompt=True, usage_on_request=True),
     "/v1/messages": PassthroughRoute(has_prompt=True),
-    "/v1/messages/count_tokens": PassthroughRoute(),
+    "/v1/messages/count_tokens": PassthroughRoute(is_free=True),
     "/v1/embeddings": PassthroughRoute(),
     "/v1/rerank": PassthroughRoute(),
     "/v2/rerank": PassthroughRoute(),
@@ -97,7 +99,7 @@ class _Relay:
         """Reports the engine's counts, and an estimate of those that it did not give."""
         report, usage = self._ticket.report, self._meter.usage
         report.usage = usage
-        if report.caller.tokens_per_minute:
+        if report.caller.tokens_per_minute and not ROUTES[self._path].is_free:
             # A stream that was cut short may have reported only its first token.
             output = 0 if is_whole and usage.output else max(self._meter.estimated_output - usage.output, unseen)
             report.unreported_tokens = output + (0 if usage.input else self._prompt_tokens())
