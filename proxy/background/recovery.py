@@ -1,5 +1,6 @@
-"""Renews this worker's leases, and restarts or fails the background turns of a replica whose leases have lapsed."""
+"""Restarts or fails the background turns that no living worker is running."""
 
+import asyncio
 import time
 from contextlib import AsyncExitStack
 
@@ -9,9 +10,10 @@ from msgspec.structs import replace
 from proxy.background.queue import BackgroundQueue
 from proxy.background.runner import BackgroundRunner, Job
 from proxy.background.takeover import TakenTurn, end_from_log, take_over
+from proxy.bounds.memory import MemoryBudget, current_reservation
 from proxy.observe.logs import log
 from proxy.settings import LiveSettings
-from proxy.store.backend import StoreError
+from proxy.store.backend import NOBODY, StoreError
 from proxy.store.jobs import RestartRecord
 from proxy.store.turns import Address, status_of
 from proxy.turn.admission import Admission, Ticket
@@ -26,12 +28,14 @@ from proxy.wire.request import parse_request
 TICK_SECONDS = 2
 _GRACE_TICKS = 2
 _ORPHANS_PER_TICK = 2048
+_AT_ONCE = 8
+_RETRY_SECONDS = 10
 _RESTART_WITHIN = 600
 """For this long after a turn was made, a restart that fails for a passing reason is tried again."""
 
 
 class LeaseReaper:
-    """Recovers the background turns whose owner has stopped renewing their leases, and renews this worker's own."""
+    """Recovers the background turns whose leases have lapsed or belong to a lost worker. It writes only to do that."""
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class LeaseReaper:
         queue: BackgroundQueue,
         runner: BackgroundRunner,
         settings: LiveSettings,
+        memory: MemoryBudget,
     ) -> None:
         self._admission = admission
         self._planner = planner
@@ -49,55 +54,109 @@ class LeaseReaper:
         self._queue = queue
         self._runner = runner
         self._settings = settings
+        self._memory = memory
+        self._presence = resources.store.presence
+        self._presence.stay_while(lambda: runner.owned)
         self._good_ticks = 0
+        self._recovering: set[Address] = set()
+        self._slots = asyncio.Semaphore(_AT_ONCE)  # A turn is read whole before its size can be reserved.
+        self._mismatched: set[Address] = set()
 
     async def tick(self, *, take_orphans: bool) -> None:
-        """Renews this worker's own leases and, unless it is shutting down, takes those that have lapsed."""
-        mine = self._runner.owned
-        # After a store outage every lease has lapsed. Living replicas get the time to renew theirs.
-        most_orphans = _ORPHANS_PER_TICK if take_orphans and self._good_ticks >= _GRACE_TICKS else 0
+        """Looks at who holds leases and, unless this worker is shutting down, takes those that nobody is running."""
         try:
-            orphans = await self._jobs.renew([job.claim for job in mine.values()], most_orphans)
+            await self._jobs.erase_refused()
+            if take_orphans:
+                counts = await self._jobs.count_leases()
+                await self._audit(counts.pop(self._presence.worker, 0))
+                await self._take_orphans(list(counts))
         except StoreError:
             self._good_ticks = 0
+        else:
+            self._good_ticks += 1
+
+    async def _take_orphans(self, holders: list[str]) -> None:
+        for holder, gone in zip(holders, await asyncio.gather(*map(self._is_gone, holders)), strict=True):
+            if gone and len(self._recovering) < _ORPHANS_PER_TICK:
+                for address in await self._jobs.leased_to(holder, _ORPHANS_PER_TICK):
+                    self._start_recovery(address, holder)
+
+    async def _is_gone(self, holder: str) -> bool:
+        if holder == NOBODY:
+            # A replica of format 1 renews its leases, and an outage lets them all lapse. It gets the time to catch up.
+            return self._good_ticks >= _GRACE_TICKS
+        return await self._presence.is_lost(holder)
+
+    async def _audit(self, count: int) -> None:
+        """Brings this worker's leases in line with its turns. A failed write can leave either without the other."""
+        me, owned = self._presence.worker, self._runner.owned
+        before, self._mismatched = self._mismatched, set()
+        if count == len(owned):
             return
-        self._good_ticks += 1
-        for address in orphans:
-            if address not in mine:
-                self._resources.tasks.spawn(self._recover(address))
+        leased = set(await self._jobs.leased_to(me, count + _ORPHANS_PER_TICK))
+        # The two also differ for a moment as a turn starts or ends, so only what is found twice running counts.
+        self._mismatched = (leased ^ owned.keys()) - self._jobs.creating - self._recovering
+        for address in self._mismatched & before:
+            if address in leased:
+                self._start_recovery(address, me)
+            else:
+                await self._jobs.take_lease(address, None)
+
+    def _start_recovery(self, address: Address, holder: str) -> None:
+        async def recover() -> None:
+            try:
+                async with self._slots, self._presence.shown():
+                    if await self._jobs.take_lease(address, holder) and address not in self._runner.owned:
+                        await self._recover(address)
+            finally:
+                self._recovering.discard(address)
+
+        if address not in self._recovering:
+            self._recovering.add(address)
+            self._resources.tasks.spawn(recover())
 
     async def _recover(self, address: Address) -> None:
         if not (taken := await take_over(self._jobs, address)):
             await self._jobs.release(address)
             return
         restart = await self._restart_record(taken)
+        name = restart.tenant_name if restart else ""
+        caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
+        with self._memory.reservation(caller.account):
+            if not await self._restart_or_fail(caller, taken, restart):
+                await self._jobs.hand_over(taken.claim, _RETRY_SECONDS)
+
+    async def _restart_or_fail(self, caller: Caller, taken: TakenTurn, restart: RestartRecord | None) -> bool:
+        """Returns False if it did neither, so that this replica or another has a new try later."""
         may_try_again = time.time() < taken.stored.response["created_at"] + _RESTART_WITHIN
         async with AsyncExitStack() as held:
+            (reservation := current_reservation()).retain()
+            held.callback(reservation.release)
             try:
                 if restart:
                     held.enter_context(self._queue.place())
             except LimitExceeded:
                 if may_try_again:
-                    return  # Its lease lapses again, and this replica or another has a new try.
+                    return False
                 restart = None
-            name = restart.tenant_name if restart else ""
-            caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
             ticket = await held.enter_async_context(self._admission.ticket(caller, "background"))
             ticket.report.response_id = response_id = taken.stored.response["id"]
             try:
                 if restart:
+                    await reservation.grow(len(taken.stored.input) + sum(map(len, restart.request.values())))
                     plan = await self._plan_again(ticket, taken, restart)
                     job = Job(plan, ticket, taken.claim, taken.next_sequence, restartable=True)
                     self._runner.start(job, held.pop_all())
                     log.info("Restarted %s, whose replica was lost", response_id)
-                    return
+                    return True
             except ApiError as error:
                 if error.status in (429, 503) and may_try_again:
                     ticket.lifecycle.move_to(State.HANDED_OVER, error)
-                    return
+                    return False
             lost = ApiError(503, "replica_lost", "The replica that ran this response was lost. Send the request again.")
             await end_from_log(self._resources, taken, lost)
             ticket.lifecycle.fail(lost)
+        return True
 
     async def _restart_record(self, taken: TakenTurn) -> RestartRecord | None:
         """What the turn can be started again from, or None if it cannot be."""

@@ -21,6 +21,7 @@ from proxy.server.protocols import BoundedHttp, BoundedWebSocket
 from proxy.server.worker import worker_app
 from proxy.settings import Settings, SettingsError, is_loopback
 from proxy.store.sqlite_backend import database_path, open_database
+from proxy.store.sqlite_room import is_out_of_room
 from proxy.store.store import describe, open_backend
 
 _KEEP_ALIVE = 75  # Longer than the idle timeout of the usual load balancers, so that they are the ones to close.
@@ -74,8 +75,9 @@ def _try_settings(settings: Settings) -> None:
             with closing(open_database(path)) as database:
                 database.executescript("BEGIN IMMEDIATE; DELETE FROM leases WHERE 0; COMMIT;")
         except (OSError, sqlite3.Error) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise SettingsError(f"cannot store in {path} ({reason}); choose another place with --store") from None
+            if not is_out_of_room(error):  # A full disk is no fault of the settings, and the store heals by itself.
+                reason = error.strerror if isinstance(error, OSError) else error
+                raise SettingsError(f"cannot store in {path} ({reason}); choose another place with --store") from None
     else:
         open_backend(settings.store)
     check_ca_bundles(settings)

@@ -97,7 +97,7 @@ class Transaction(Struct, frozen=True, gc=False):
     writes: Sequence[Write] = ()
     guards: Sequence[Guard] = ()
     even_when_full: bool = False
-    """A full Redis takes it all the same. This is for what frees room, or ends work that has begun."""
+    """A full store takes it all the same. This is for what frees room, or ends work that has begun."""
 
     def __add__(self, other: "Transaction") -> "Transaction":
         """One transaction with the guards and the writes of both."""
@@ -132,6 +132,25 @@ class StoreUsage(NamedTuple):
 
     used: int
     capacity: int
+    is_full: bool = False
+    """Whether it refuses what is not `even_when_full`."""
+
+
+NOBODY = ""
+"""The holder of a lease that lapses at a set time."""
+FIRST_HOLDER = 1 << 52
+"""A lease is stored as one number: the time at which it lapses, or this plus its holder's name of 12 hex digits.
+
+Format 1 had only times. To a replica that still runs it, a held lease is one that never lapses.
+"""
+
+
+def holder_number(holder: str) -> int:
+    return FIRST_HOLDER + int(holder, 16)
+
+
+def holder_name(number: int) -> str:
+    return f"{number - FIRST_HOLDER:012x}"
 
 
 class Backend(Protocol):
@@ -149,7 +168,10 @@ class Backend(Protocol):
         """
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
-        """Runs the transaction as if alone in its partition. Returns False if a guard failed."""
+        """Runs the transaction as if alone in its partition. Returns False if a guard failed.
+
+        When it returns, the writes are on every replica of the database. When it raises, they are not made later.
+        """
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         """Up to `limit` entries of a log whose end is past `after`, each with its end."""
@@ -157,13 +179,20 @@ class Backend(Protocol):
     def subscribe(self) -> AsyncIterator[str | None]:
         """Yields each topic that is published, on any replica. It first yields None, once listening has begun."""
 
-    async def lease(self, names: Sequence[str], seconds: float) -> None:
-        """Takes or extends leases, by the store's own clock."""
+    async def set_lease(self, name: str, holder: str, *, seconds: float = 0, held_by: str | None = ANY) -> bool:
+        """Gives a lease to a worker, or to NOBODY until it lapses in `seconds` by the store's own clock.
+
+        Returns False, and changes nothing, unless it is `held_by` that worker now. NOBODY there demands a lease that
+        has lapsed, and None that there be no lease.
+        """
 
     async def end_lease(self, name: str) -> None: ...
 
-    async def take_lapsed(self, seconds: float, limit: int) -> list[str]:
-        """Returns up to `limit` leases that have run out, and extends them so that no other caller gets them too."""
+    async def count_leases(self) -> dict[str, int]:
+        """How many leases each holder has. Those of NOBODY count once they have lapsed."""
+
+    async def list_leases(self, holder: str, limit: int) -> list[str]:
+        """The names of up to `limit` of the leases that `count_leases` counts for a holder."""
 
     async def usage(self) -> StoreUsage: ...
 

@@ -1,16 +1,19 @@
-"""The rules for background turns: one owner at a time, an event log, and a lease that shows the owner is alive.
+"""The rules for background turns: one owner at a time, an event log, and a lease that names the worker that has it.
 
-An unfinished turn's state names its owner, and every write is guarded by that state. So whoever takes a turn over (to
-cancel it, or because its lease lapsed) shuts the previous owner out at once.
+An unfinished turn's state holds its owner's token, and every write is guarded by that state. So whoever takes a turn
+over (to cancel it, or because its worker was lost) shuts the previous owner out at once.
+
+A lease is never renewed. It holds for as long as its worker is alive, which `Presence` tells.
 """
 
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import Raw, Struct
 
 from proxy.settings import LiveSettings
 from proxy.store.backend import (
+    NOBODY,
     VERSION,
     Append,
     Backend,
@@ -20,10 +23,12 @@ from proxy.store.backend import (
     Put,
     Renew,
     SetState,
+    StoreError,
     Transaction,
     Write,
 )
 from proxy.store.conversations import Conversation, Conversations, items_of
+from proxy.store.presence import Presence
 from proxy.store.records import expiry, pack, pack_value, unpack, unpack_value
 from proxy.store.turns import (
     DELETED,
@@ -40,7 +45,6 @@ from proxy.store.turns import (
 from proxy.wire.events import Event
 from proxy.wire.sse import EventChunk
 
-LEASE_SECONDS = 10
 OUTAGE_SECONDS = 60
 """How long a running turn waits for the store to come back."""
 ENTRIES_PER_READ = 8
@@ -69,8 +73,14 @@ class Claim:
 class Jobs:
     """Stores background turns: their records, event logs, owners and leases."""
 
-    def __init__(self, backend: Backend, settings: LiveSettings, turns: Turns, conversations: Conversations) -> None:
+    def __init__(
+        self, backend: Backend, settings: LiveSettings, turns: Turns, conversations: Conversations, presence: Presence
+    ) -> None:
+        self.creating: set[Address] = set()
+        """The turns that are being stored. Each may have its lease already."""
+        self._in_doubt: set[Address] = set()
         self._backend = backend
+        self._presence = presence
         self._settings = settings
         self._turns = turns
         self._conversations = conversations
@@ -84,10 +94,33 @@ class Jobs:
                 Put(address.restart, data=await pack_value(restart)),
                 Renew(address.restart, self._turns.expiry()),
             ]
-        # The lease comes first: a turn with none could stay unfinished for ever.
-        await self._backend.lease([claim.address.lease], LEASE_SECONDS)
-        await self._turns.add(turn, claim.state, Transaction(writes))
+        self.creating.add(address)
+        try:
+            async with self._presence.shown():
+                # The lease comes first: a turn with none could stay unfinished for ever.
+                await self._backend.set_lease(address.lease, self._presence.worker)
+                await self._add(turn, claim, Transaction(writes))
+        finally:
+            self.creating.discard(address)
         return claim
+
+    async def _add(self, turn: NewTurn, claim: Claim, also: Transaction) -> None:
+        try:
+            await self._turns.add(turn, claim.state, also)
+        except StoreError as error:
+            if error.in_doubt:
+                self._in_doubt.add(turn.address)
+            elif error.code == "store_full":
+                with suppress(StoreError):
+                    await self.release(turn.address)
+            raise
+
+    async def erase_refused(self) -> None:
+        """Erases the turns that may have been stored though their callers got an error, so that nobody runs them."""
+        for address in list(self._in_doubt):
+            await self._turns.delete(address)
+            await self.release(address)
+            self._in_doubt.discard(address)
 
     async def _appending(self, address: Address, chunk: EventChunk) -> list[Write]:
         settings = self._settings.current
@@ -178,15 +211,20 @@ class Jobs:
                 start = chunk.end
         return events
 
-    async def renew(self, claims: Sequence[Claim], most_orphans: int) -> list[Address]:
-        """Renews the leases of `claims`. Also takes and returns up to `most_orphans` turns whose leases have lapsed."""
-        if claims:
-            await self._backend.lease([claim.address.lease for claim in claims], LEASE_SECONDS)
-        return [Address.of_lease(name) for name in await self._backend.take_lapsed(LEASE_SECONDS, most_orphans)]
+    async def count_leases(self) -> dict[str, int]:
+        """How many unfinished turns each worker has. Those of NOBODY are free to be taken."""
+        return await self._backend.count_leases()
 
-    async def hand_over(self, claim: Claim) -> None:
-        """Lets a turn's lease lapse now, so that another replica takes it."""
-        await self._backend.lease([claim.address.lease], 0)
+    async def leased_to(self, holder: str, limit: int) -> list[Address]:
+        return [Address.of_lease(name) for name in await self._backend.list_leases(holder, limit)]
+
+    async def take_lease(self, address: Address, holder: str | None) -> bool:
+        """Takes a turn's lease for this worker, if `holder` still has it. None takes it only if there is none."""
+        return await self._backend.set_lease(address.lease, self._presence.worker, held_by=holder)
+
+    async def hand_over(self, claim: Claim, after_seconds: float = 0) -> None:
+        """Lets a turn's lease lapse, so that any replica takes it."""
+        await self._backend.set_lease(claim.address.lease, NOBODY, seconds=after_seconds, held_by=self._presence.worker)
 
     async def release(self, address: Address) -> None:
         """Ends the lease of a turn that is over."""

@@ -1,13 +1,14 @@
 """Tells whether another worker is still alive, without comparing any clocks.
 
 A worker that holds something in the store beats: it keeps changing a row of its own. Another takes it for lost only
-after seeing that row stand still over several of its own looks. So neither a step of the clock, nor a pause or an
-outage that both of them sit through, looks like a death.
+after seeing that row stand still over several of its own looks, at times when it could write itself. So neither a step
+of the clock, nor a pause or an outage that both of them sit through, looks like a death.
 """
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from os import urandom
 
@@ -19,27 +20,33 @@ from proxy.store.backend import Backend, Put, Renew, StoreError, Transaction, no
 BEAT_SECONDS = 2
 LOST_AFTER_SECONDS = 10
 _PARTITION = "workers"
-_ROW_MILLISECONDS = 3_600_000
+_ROW_MILLISECONDS = 600_000
+_LEFT = "left"
+_MOST_FOR_A_LOOK = 1.25 * BEAT_SECONDS
+_SUSPECT_AFTER_SECONDS = 1.5 * BEAT_SECONDS
+_FAREWELL_SECONDS = 1
 
 
 class _Sighting(Struct):
-    """Another worker's last beat that this one saw, and for how many looks it has stayed the same."""
+    """Another worker's last beat that this one saw, and for how many seconds it has watched that stay the same."""
 
     beat: str | None
     looked_at: float
-    unchanged: int = 0
+    silence: float = 0
 
 
 class Presence:
-    """This worker's sign of life, and its view of the others'."""
+    """This worker's sign of life, and its view of the others'. A worker that holds nothing writes nothing."""
 
     def __init__(self, backend: Backend) -> None:
-        self.worker = urandom(8).hex()
+        self.worker = urandom(6).hex()
         """This worker's name, which no other has had."""
         self._backend = backend
         self._holders = 0
+        self._conditions: list[Callable[[], object]] = []
         self._beating: asyncio.Task[None] | None = None
-        self._has_beaten = False
+        self._writing: asyncio.Task[StoreError | None] | None = None
+        self._beaten_at = -math.inf
         self._sightings: LRUCache[str, _Sighting] = LRUCache(4096)
 
     @asynccontextmanager
@@ -47,25 +54,46 @@ class Presence:
         """Within this block, no other worker takes this one for lost. Raises StoreError if it cannot beat."""
         self._holders += 1
         try:
-            if not self._has_beaten:
-                await self._beat()
-            self._beating = self._beating or asyncio.create_task(self._keep_beating())
+            await self._beat(unless_within=_SUSPECT_AFTER_SECONDS if self._beating else 0)
             yield
         finally:
             self._holders -= 1
 
-    async def _beat(self) -> None:
-        writes = [Put(self.worker, urandom(8).hex()), Renew(self.worker, now_ms() + _ROW_MILLISECONDS)]
+    def stay_while(self, condition: Callable[[], object]) -> None:
+        """Has the effect of each `shown` block last for as long after it as `condition` is true."""
+        self._conditions.append(condition)
+
+    async def _beat(self, *, unless_within: float) -> None:
+        """Beats, unless it has within that many seconds. Callers at the same time share one write."""
+        if time.monotonic() - self._beaten_at >= unless_within:
+            self._beating = self._beating or asyncio.create_task(self._keep_beating())
+            self._writing = self._writing or asyncio.create_task(self._write_beat())
+            if error := await asyncio.shield(self._writing):
+                # The caller's own write has not been tried, so nothing of it is in doubt.
+                raise StoreError(error.cause, full=error.code == "store_full")
+
+    async def _write_beat(self) -> StoreError | None:
+        try:
+            await self._write(urandom(8).hex())
+        except StoreError as error:
+            self._sightings.clear()  # The others could not beat either.
+            return error
+        finally:
+            self._writing = None
+        self._beaten_at = time.monotonic()
+        return None
+
+    async def _write(self, state: str) -> None:
+        writes = [Put(self.worker, state), Renew(self.worker, now_ms() + _ROW_MILLISECONDS)]
         await self._backend.apply(_PARTITION, Transaction(writes, even_when_full=True))
-        self._has_beaten = True
 
     async def _keep_beating(self) -> None:
         await asyncio.sleep(BEAT_SECONDS)
-        while self._holders:
+        while self._holders or any(condition() for condition in self._conditions):
             with suppress(StoreError):
-                await self._beat()
+                await self._beat(unless_within=0)
             await asyncio.sleep(BEAT_SECONDS)
-        self._beating, self._has_beaten = None, False
+        self._beating = None
 
     async def is_lost(self, worker: str) -> bool:
         """Looks at a worker's beat. To learn of a loss, ask again at least every `BEAT_SECONDS`."""
@@ -74,15 +102,27 @@ class Presence:
         try:
             (row,) = await self._backend.read([(_PARTITION, worker)])
         except StoreError:
-            self._sightings.clear()  # The others could not beat either.
+            self._sightings.clear()
             raise
-        beat, now, seen = row.state if row else None, time.monotonic(), self._sightings.get(worker)
+        if (beat := row.state if row else None) == _LEFT:
+            return True
+        now, seen = time.monotonic(), self._sightings.get(worker)
         if seen is None or seen.beat != beat:
             seen = self._sightings[worker] = _Sighting(beat, now)
-        elif now - seen.looked_at >= BEAT_SECONDS:
-            seen.looked_at, seen.unchanged = now, seen.unchanged + 1
-        return seen.unchanged * BEAT_SECONDS >= LOST_AFTER_SECONDS
+        elif seen.silence < LOST_AFTER_SECONDS:
+            watched, seen.looked_at = min(now - seen.looked_at, _MOST_FOR_A_LOOK), now
+            if seen.silence + watched > _SUSPECT_AFTER_SECONDS:
+                await self._beat(unless_within=BEAT_SECONDS / 2)  # A store may answer reads and yet take no writes.
+            seen.silence += watched
+        return seen.silence >= LOST_AFTER_SECONDS
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        """Says that this worker has left, so that nobody has to wait for its silence."""
         if self._beating:
             self._beating.cancel()
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                if self._writing:
+                    await self._writing
+                if self._beaten_at > -math.inf:
+                    await self._write(_LEFT)

@@ -3,8 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
-from hashlib import sha1
-from importlib.resources import files
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,26 +10,31 @@ from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 
 from proxy.observe import metrics
-from proxy.store.backend import Ancestry, Append, Increment, Put, Row, StoreError, StoreUsage, Transaction
+from proxy.store.backend import (
+    ANY,
+    FIRST_HOLDER,
+    NOBODY,
+    Ancestry,
+    Append,
+    Increment,
+    Put,
+    Row,
+    StoreError,
+    StoreUsage,
+    Transaction,
+    holder_name,
+    holder_number,
+)
 from proxy.store.redis_client import connect, disconnect, follow_primary
 from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, AutoPipeline
+from proxy.store.redis_scripts import APPLY, READ_LEASES, SET_LEASE, WALK, Argument, Script
+from proxy.store.redis_writer import RedisWriter, WriteFailed
 from proxy.wire.codec import encode
 
-_RETRY_SECONDS = 2.0
-"""How long a write is sent again during a restart or a failover. All are idempotent but the count for a quota."""
 _FIELDS = ("s", "d", "p", "u", "n")
 _WITH_DATA = (Put, Increment, Append)
 _LEASES = "rg:{leases}"
 _PUBSUB_CHANNEL = "rg:notices"
-
-
-class _Script:
-    def __init__(self, name: str) -> None:
-        self.source = (files(__package__) / "lua" / f"{name}.lua").read_bytes()
-        self.digest = sha1(self.source, usedforsecurity=False).hexdigest()
-
-
-_APPLY, _WALK, _LEASE = _Script("apply"), _Script("walk"), _Script("lease")
 
 
 class RedisBackend:
@@ -40,28 +43,28 @@ class RedisBackend:
     def __init__(self, url: str) -> None:
         self.client: Redis | RedisCluster = connect(url)
         self._pipeline = AutoPipeline(self.client)
-        self._follower: asyncio.Task[None] | None = None
+        self._writer = RedisWriter(self.client)
+        self._watchers: list[asyncio.Task[None]] = []
 
     async def _call(self, operation: str, answer: Awaitable[Any]) -> Any:
-        self._follower = self._follower or asyncio.create_task(follow_primary(self.client))
+        if not self._watchers:
+            self._watchers = [*map(asyncio.create_task, (follow_primary(self.client), self._writer.keep_looking()))]
         started = time.perf_counter()
         try:
             return await answer
+        except WriteFailed as failure:
+            raise _store_error(failure.cause, in_doubt=failure.in_doubt) from failure.cause
         except FAILURES as error:
-            metrics.store_errors.inc()
-            full = isinstance(error, exceptions.OutOfMemoryError) or "maxmemory" in str(error)
-            raise StoreError(error, full=full) from error
+            raise _store_error(error) from error
         finally:
             metrics.store_latency(operation).observe(time.perf_counter() - started)
 
-    async def _evaluate(self, script: _Script, key: str, *arguments: str | bytes | int, retry_for: float = 0) -> Any:
-        # With two keys that do not exist, a Cluster that is moving the slot says "try again". With one, it would run
-        # the script on a node that has only some of the partition.
-        operands = (b"2", key, key + "-", *arguments)
+    async def _evaluate(self, script: Script, key: str, *arguments: Argument) -> Any:
+        """Runs a script that only reads."""
         try:
-            return await self._pipeline.send(("EVALSHA", script.digest, *operands), retry_for)
+            return await self._pipeline.send(script.command(key, *arguments))
         except exceptions.NoScriptError:
-            return await self._pipeline.send(("EVAL", script.source, *operands), retry_for)
+            return await self._pipeline.send(script.command(key, *arguments, cached=False))
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
         answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
@@ -70,7 +73,7 @@ class RedisBackend:
     async def walk(
         self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
     ) -> Ancestry:
-        walking = self._evaluate(_WALK, _prefix(partition), start, " ".join(stops), max_bytes, checkpoint)
+        walking = self._evaluate(WALK, _prefix(partition), start, " ".join(stops), max_bytes, checkpoint)
         found = await self._call("walk", walking)
         rows = [(found[index].decode(), _row(*found[index + 1 : index + 5])) for index in range(3, len(found), 5)]
         return Ancestry(found[0].decode(), rows, found[1].decode(), found[2].decode())
@@ -83,8 +86,7 @@ class RedisBackend:
                 blobs.append(write.data)
                 writes[index] = replace(write, data=len(blobs) + 1)
         script_input = encode([transaction.guards, writes, transaction.even_when_full])
-        applied = self._evaluate(_APPLY, _prefix(partition), script_input, *blobs, retry_for=_RETRY_SECONDS)
-        return bool(await self._call("apply", applied))
+        return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs)))
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         command = ("XRANGE", _prefix(partition) + key, f"{after + 1}-0", "+", "COUNT", limit)
@@ -103,18 +105,22 @@ class RedisBackend:
         except FAILURES as error:
             raise StoreError(error) from error
 
-    async def _lease(self, seconds: float, limit: int, names: Sequence[str]) -> list[str]:
-        taken = await self._call("lease", self._evaluate(_LEASE, _LEASES, int(seconds * 1000), limit, *names))
-        return [name.decode() for name in taken]
-
-    async def lease(self, names: Sequence[str], seconds: float) -> None:
-        await self._lease(seconds, 0, names)
-
-    async def take_lapsed(self, seconds: float, limit: int) -> list[str]:
-        return await self._lease(seconds, limit, ())
+    async def set_lease(self, name: str, holder: str, *, seconds: float = 0, held_by: str | None = ANY) -> bool:
+        expected = "absent" if held_by is None else ANY if held_by == ANY else _score(held_by) or "lapsed"
+        setting = self._writer.run(SET_LEASE, _LEASES, name, _score(holder), int(seconds * 1000), expected)
+        return bool(await self._call("lease", setting))
 
     async def end_lease(self, name: str) -> None:
-        await self._call("lease", self._pipeline.send(("ZREM", _LEASES, name)))
+        await self._call("lease", self._writer.run(SET_LEASE, _LEASES, name, "", "", ANY))
+
+    async def count_leases(self) -> dict[str, int]:
+        lapsed, *held = await self._call("lease", self._evaluate(READ_LEASES, _LEASES, FIRST_HOLDER))
+        counts = {holder_name(int(float(score))): count for score, count in zip(held[::2], held[1::2], strict=True)}
+        return counts | {NOBODY: lapsed} if lapsed else counts
+
+    async def list_leases(self, holder: str, limit: int) -> list[str]:
+        names = await self._call("lease", self._evaluate(READ_LEASES, _LEASES, _score(holder), limit))
+        return [name.decode() for name in names]
 
     async def info(self, *sections: str) -> list[dict[str, Any]]:
         """INFO from each primary."""
@@ -132,13 +138,25 @@ class RedisBackend:
     async def usage(self) -> StoreUsage:
         """The usage of the fullest server, since writes fail as soon as one is full."""
         spaces = [StoreUsage(report["used_memory"], report.get("maxmemory", 0)) for report in await self.info("memory")]
-        return max(spaces, key=lambda usage: usage.used / (usage.capacity or 2**63))
+        used, capacity, _ = max(spaces, key=lambda usage: usage.used / (usage.capacity or 2**63))
+        return StoreUsage(used, capacity, 0 < capacity <= used)
 
     async def aclose(self) -> None:
         self._pipeline.close()
-        if self._follower:
-            self._follower.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(self._writer.aclose(), *self._watchers, return_exceptions=True)
         await disconnect(self.client)
+
+
+def _store_error(cause: Exception, *, in_doubt: bool = False) -> StoreError:
+    metrics.store_errors.inc()
+    full = isinstance(cause, exceptions.OutOfMemoryError) or "maxmemory" in str(cause)
+    return StoreError(cause, full=full, in_doubt=in_doubt)
+
+
+def _score(holder: str) -> int | str:
+    return "" if holder == NOBODY else holder_number(holder)
 
 
 def _prefix(partition: str) -> str:

@@ -1,10 +1,9 @@
-"""Sends the commands that arise in one pass of the event loop as one pipeline.
+"""Sends the reads that arise in one pass of the event loop as one pipeline.
 
 Under load that is one write and one read for many turns, here and in Redis. With no load it adds no wait.
 """
 
 import asyncio
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -20,9 +19,8 @@ FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 COMMAND_TIMEOUT = 5.0
 _CONNECTIONS = 32
-_LARGEST_BATCH = 256
-_RETRY_PAUSE = 0.1
-_TRANSIENT = (
+LARGEST_BATCH = 256
+TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.ReadOnlyError,
     exceptions.ClusterError,
@@ -34,28 +32,27 @@ _TRANSIENT = (
 class _Pending(Struct):
     command: Command
     answer: "asyncio.Future[Any]"
-    retry_until: float
 
 
 class AutoPipeline:
-    """Gathers commands into pipelines, and holds the one deadline and retry rule for every kind of Redis client."""
+    """Gathers reads into pipelines, and holds their one deadline and retry rule for every kind of Redis client."""
 
     def __init__(self, client: Redis | RedisCluster) -> None:
         self._client = client
         # In a Cluster a batch would wait for its slowest node, and fail with it.
-        self._largest = 1 if isinstance(client, RedisCluster) else _LARGEST_BATCH
+        self._largest = 1 if isinstance(client, RedisCluster) else LARGEST_BATCH
         self._filling: list[_Pending] | None = None
         self._senders: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_CONNECTIONS)  # The client's own pool raises when it runs out.
 
-    def send(self, command: Command, retry_for: float = 0) -> "asyncio.Future[Any]":
-        """Returns the command's answer. For `retry_for` seconds it is sent again while Redis restarts or fails over."""
+    def send(self, command: Command) -> "asyncio.Future[Any]":
+        """Returns the command's answer."""
         loop = asyncio.get_running_loop()
         if self._filling is None or len(self._filling) == self._largest:
             self._filling = []
             self._senders.add(sender := loop.create_task(self._send(self._filling)))
             sender.add_done_callback(self._senders.discard)
-        self._filling.append(pending := _Pending(command, loop.create_future(), time.monotonic() + retry_for))
+        self._filling.append(pending := _Pending(command, loop.create_future()))
         return pending.answer
 
     async def _send(self, batch: list[_Pending]) -> None:
@@ -65,10 +62,8 @@ class AutoPipeline:
             with Deadline(COMMAND_TIMEOUT):
                 async with self._slots:
                     # The first failure may be no more than a connection that went stale while it was idle.
-                    batch, pause = await self._attempt(batch, 0), 0.0
-                    while batch:
-                        await asyncio.sleep(pause)
-                        batch, pause = await self._attempt(batch, time.monotonic()), _RETRY_PAUSE
+                    if batch := await self._attempt(batch, last=False):
+                        await self._attempt(batch, last=True)
         except Exception as error:
             for pending in batch:
                 _resolve(pending, error)
@@ -86,16 +81,16 @@ class AutoPipeline:
         outcomes: list[Any] = await pipeline.execute(raise_on_error=False)
         return outcomes
 
-    async def _attempt(self, batch: list[_Pending], now: float) -> list[_Pending]:
+    async def _attempt(self, batch: list[_Pending], *, last: bool) -> list[_Pending]:
         """Sends the batch once, and returns the commands to send again."""
         try:
             outcomes = await self._execute(batch)
-        except _TRANSIENT as error:
+        except TRANSIENT as error:
             outcomes = [error] * len(batch)
             await self._close_idle_connections()
         again = []
         for pending, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, _TRANSIENT) and now < pending.retry_until:
+            if isinstance(outcome, TRANSIENT) and not last:
                 again.append(pending)
             else:
                 _resolve(pending, outcome)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -13,7 +12,23 @@ from sqlite3 import Connection
 
 from proxy.observe import metrics
 from proxy.store import backend
-from proxy.store.backend import ANY, VERSION, Ancestry, Guard, Row, StoreError, StoreUsage, Transaction, Write, now_ms
+from proxy.store.backend import (
+    ANY,
+    FIRST_HOLDER,
+    NOBODY,
+    VERSION,
+    Ancestry,
+    Guard,
+    Row,
+    StoreError,
+    StoreUsage,
+    Transaction,
+    Write,
+    holder_name,
+    holder_number,
+    now_ms,
+)
+from proxy.store.sqlite_room import Room, is_out_of_room
 from proxy.store.sqlite_thread import ConnectionThread
 
 SCHEMA_VERSION = 1
@@ -39,6 +54,8 @@ _SCHEMA = f"""
 _AT = "WHERE tree = ? AND key = ?"
 _ROW = f"SELECT state, data, parent, uses, number FROM rows {_AT} AND expires > ?"
 _DROP_EXPIRED = f"DELETE FROM rows {_AT} AND expires <= ?"
+_NOT_RENEWED = -(1 << 40)
+"""The expiry of a new row. It is stored as wide as a real one, so that setting that does not copy the whole row."""
 _LOCK_SECONDS = 4
 _PUBSUB_POLL = 0.04
 _SWEEP_SECONDS = 5
@@ -50,10 +67,18 @@ def database_path(url: str) -> Path:
 
 
 def open_database(path: Path) -> Connection:
-    """Opens the file, and creates it if need be.
+    """Opens the file, and creates it if need be. On a full disk, its side files take their room from the reserve."""
+    try:
+        return _open(path)
+    except sqlite3.Error as error:
+        if not is_out_of_room(error):
+            raise
+    with Room(path).reserve_lent():
+        return _open(path)
 
-    SQLite gives its side files the mode of the main one, so creating that as 0600 keeps all three private.
-    """
+
+def _open(path: Path) -> Connection:
+    # SQLite gives its side files the mode of the main one, so creating that as 0600 keeps all three private.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Never opened here if it exists: closing any descriptor would drop this process's locks on the file.
     with suppress(FileExistsError):
@@ -92,7 +117,8 @@ class SqliteBackend:
 
     def __init__(self, url: str) -> None:
         self.path = database_path(url)
-        self._writer = ConnectionThread(lambda: open_database(self.path), "BEGIN IMMEDIATE")
+        self._room = Room(self.path)
+        self._writer = ConnectionThread(lambda: open_database(self.path), "BEGIN IMMEDIATE", self._room.rescue)
         self._reader = ConnectionThread(lambda: open_database(self.path), "BEGIN")
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -103,7 +129,9 @@ class SqliteBackend:
             return await thread.run(work)
         except (sqlite3.Error, OSError) as error:
             metrics.store_errors.inc()
-            raise StoreError(error, full=getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL) from error
+            # Only a failed sync leaves a whole transaction in the log, where recovery would find it.
+            in_doubt = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_FSYNC
+            raise StoreError(error, full=is_out_of_room(error), in_doubt=in_doubt) from error
         finally:
             metrics.store_latency(operation).observe(time.perf_counter() - started)
 
@@ -127,9 +155,17 @@ class SqliteBackend:
 
         return await self._call("walk", self._reader, work)
 
+    async def _change(self, operation: str, work: Callable[[Connection], bool], *, even_when_full: bool) -> bool:
+        """Runs `work`, which returns whether it wrote anything, if there is room for that."""
+        return await self._call(operation, self._writer, partial(self._room.admit, work, even_when_full=even_when_full))
+
     async def apply(self, partition: str, transaction: Transaction) -> bool:
-        applied = await self._call("apply", self._writer, lambda db: _apply(db, partition, transaction))
+        work = partial(_apply, partition=partition, transaction=transaction)
+        applied = await self._change("apply", work, even_when_full=transaction.even_when_full)
         if applied and any(isinstance(write, backend.Put) and write.key == VERSION for write in transaction.writes):
+            if self._room.has_unerased_pages:
+                with suppress(StoreError):  # The deletion holds, and the next sweep tries again.
+                    await self.sweep()
             await self._checkpoint()
         return applied
 
@@ -137,8 +173,8 @@ class SqliteBackend:
         """Empties the write-ahead log, in which erased data would otherwise linger."""
 
         def checkpoint() -> None:
-            with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=0.5)) as db:
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(self.path, timeout=0.5)) as db:
+                Room(self.path).empty_log(db)
 
         await asyncio.to_thread(checkpoint)
 
@@ -160,36 +196,48 @@ class SqliteBackend:
                 seen = number
                 yield topic
 
-    async def lease(self, names: Sequence[str], seconds: float) -> None:
-        values = [(name, now_ms() + int(seconds * 1000)) for name in names]
-        await self._call(
-            "lease", self._writer, lambda db: db.executemany("REPLACE INTO leases VALUES (?, ?)", values).close()
-        )
+    async def set_lease(self, name: str, holder: str, *, seconds: float = 0, held_by: str | None = ANY) -> bool:
+        def work(db: Connection) -> bool:
+            if held_by != ANY:
+                found = db.execute("SELECT expires FROM leases WHERE name = ?", (name,)).fetchone()
+                if not (found is None if held_by is None else found and found[0] in _lease_numbers(held_by)):
+                    return False
+            number = now_ms() + int(seconds * 1000) if holder == NOBODY else holder_number(holder)
+            db.execute("REPLACE INTO leases VALUES (?, ?)", (name, number))
+            return True
 
-    async def take_lapsed(self, seconds: float, limit: int) -> list[str]:
-        def work(db: Connection) -> list[str]:
-            lapsed = db.execute("SELECT name FROM leases WHERE expires <= ? LIMIT ?", (now_ms(), limit)).fetchall()
-            db.executemany(f"UPDATE leases SET expires = {now_ms() + int(seconds * 1000)} WHERE name = ?", lapsed)
-            return [name for (name,) in lapsed]
-
-        return await self._call("lease", self._writer, work)
+        return await self._change("lease", work, even_when_full=True)
 
     async def end_lease(self, name: str) -> None:
-        await self._call(
-            "lease", self._writer, lambda db: db.execute("DELETE FROM leases WHERE name = ?", (name,)).close()
-        )
+        query = "DELETE FROM leases WHERE name = ?"
+        await self._change("lease", lambda db: db.execute(query, (name,)).rowcount > 0, even_when_full=True)
+
+    async def count_leases(self) -> dict[str, int]:
+        query = "SELECT expires * (expires >= ?1), count(*) FROM leases WHERE expires >= ?1 OR expires <= ?2 GROUP BY 1"
+        values = (FIRST_HOLDER, now_ms())
+        counts = await self._call("lease", self._reader, lambda db: db.execute(query, values).fetchall())
+        return {holder_name(number) if number else NOBODY: count for number, count in counts}
+
+    async def list_leases(self, holder: str, limit: int) -> list[str]:
+        query, numbers = "SELECT name FROM leases WHERE expires BETWEEN ? AND ? LIMIT ?", _lease_numbers(holder)
+        values = (numbers[0], numbers[-1], limit)
+        return await self._call("lease", self._reader, lambda db: [name for (name,) in db.execute(query, values)])
 
     async def usage(self) -> StoreUsage:
-        def work(db: Connection) -> StoreUsage:
-            size = self.path.stat().st_size
-            return StoreUsage(size, size + shutil.disk_usage(self.path.parent).free)
-
-        return await self._call("info", self._reader, work)
+        return await self._call("info", self._reader, self._room.usage)
 
     async def sweep(self) -> None:
         """Gives the room of expired rows back to the disk, a little at a time so that writers are not kept waiting."""
-        while await self._call("sweep", self._writer, _sweep):
-            await self._checkpoint()
+        most, more = _SWEEP_ROWS, True
+        while more:
+            try:
+                more = await self._call("sweep", self._writer, partial(_sweep, room=self._room, most=most))
+            except StoreError as error:
+                if error.code != "store_full" or most == 1:
+                    raise
+                most = max(most // 4, 1)  # The log has to hold every page that a step changes.
+            if more:
+                await self._checkpoint()
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -202,6 +250,11 @@ class SqliteBackend:
             self._sweeper.cancel()
         await self._reader.aclose()
         await self._writer.aclose()
+
+
+def _lease_numbers(holder: str) -> range:
+    """The stored numbers of a worker's leases, or of those that have lapsed."""
+    return range(now_ms() + 1) if holder == NOBODY else range(holder_number(holder), holder_number(holder) + 1)
 
 
 def _read(db: Connection, partition: str, key: str) -> Row | None:
@@ -228,9 +281,9 @@ def _write(db: Connection, partition: str, write: Write) -> None:
         case backend.Put(_, state, parent, uses, data):
             db.execute(_DROP_EXPIRED, (*at, now_ms()))
             db.execute(
-                "INSERT INTO rows (tree, key, state, parent, uses, data) VALUES (?1, ?2, ?3, ?4, ?5, ?6) "
+                "INSERT INTO rows (tree, key, state, parent, uses, data, expires) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) "
                 "ON CONFLICT (tree, key) DO UPDATE SET state = ?3, parent = ?4, uses = ?5, data = ?6",
-                (*at, state, parent, uses, data),
+                (*at, state, parent, uses, data, _NOT_RENEWED),
             )
         case backend.Renew(key, expires):
             _renew(db, partition, key, expires)
@@ -242,9 +295,9 @@ def _write(db: Connection, partition: str, write: Write) -> None:
         case backend.Increment(_, amount, data):
             db.execute(_DROP_EXPIRED, (*at, now_ms()))
             db.execute(
-                "INSERT INTO rows (tree, key, number, data) VALUES (?1, ?2, ?3, ?4) "
+                "INSERT INTO rows (tree, key, number, data, expires) VALUES (?1, ?2, ?3, ?4, ?5) "
                 "ON CONFLICT (tree, key) DO UPDATE SET number = number + ?3",
-                (*at, amount, data),
+                (*at, amount, data, _NOT_RENEWED),
             )
             db.execute(f"DELETE FROM rows {_AT} AND number <= 0", at)
         case backend.Append(_, end, expires, data):
@@ -258,7 +311,7 @@ def _write(db: Connection, partition: str, write: Write) -> None:
 
 
 def _renew(db: Connection, partition: str, key: str, expires: int) -> None:
-    select = f"SELECT parent, uses FROM rows {_AT} AND expires < ? AND (expires = 0 OR expires > ?)"
+    select = f"SELECT parent, uses FROM rows {_AT} AND expires < ? AND (expires <= 0 OR expires > ?)"
     while key and (found := db.execute(select, (partition, key, expires, now_ms())).fetchone()):
         db.execute(f"UPDATE rows SET expires = ? {_AT}", (expires, partition, key))
         key, uses = found
@@ -266,14 +319,20 @@ def _renew(db: Connection, partition: str, key: str, expires: int) -> None:
             _renew(db, partition, used, expires)
 
 
-def _sweep(db: Connection) -> bool:
+def _sweep(db: Connection, room: Room, most: int) -> bool:
     removed = 0
     for table in ("rows", "logs", "notices"):
-        expired = f"SELECT rowid FROM {table} WHERE expires <= ? LIMIT {_SWEEP_ROWS}"
+        expired = f"SELECT rowid FROM {table} WHERE expires <= ? LIMIT {most}"
         count = db.execute(f"DELETE FROM {table} WHERE rowid IN ({expired})", (now_ms(),)).rowcount
-        removed += count if table != "notices" or count == _SWEEP_ROWS else 0
+        removed += count if table != "notices" or count == most else 0
     (free,) = db.execute("PRAGMA freelist_count").fetchone()
     # Python steps this pragma only once for each call, and each step frees one page.
-    for _ in range(min(free, _SWEEP_ROWS)):
+    for _ in range(min(free, most)):
         db.execute("PRAGMA incremental_vacuum(1)").fetchall()
-    return bool(removed or free > _SWEEP_ROWS)
+    if not free:
+        room.has_unerased_pages = False
+    if removed or free > most or room.has_unerased_pages:
+        # A file that was made without auto_vacuum keeps its free pages, however often it is asked.
+        return bool(removed or db.execute("PRAGMA freelist_count").fetchone()[0] < free)
+    room.fit_reserve(db)
+    return False

@@ -10,15 +10,21 @@ from typing import Any
 
 type Work = Callable[[sqlite3.Connection], Any]
 type Job = tuple[Work, "asyncio.Future[Any]"]
+type Rescue = Callable[[sqlite3.Connection, Exception, Callable[[], Any]], Any]
+"""Is given a failure and a way to try again. Returns the outcome, or raises."""
+
+_NOT_THE_WORKS_FAULT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_FSYNC)
 
 
 class ConnectionThread:
     """Runs functions on one SQLite connection, in a thread of its own.
 
-    All that are waiting run in one transaction, so that many writers share one sync to disk.
+    All that are waiting run in one transaction, so that many writers share one sync to disk. A failure is reported only
+    after the rollback, and work whose caller has stopped waiting is never begun.
     """
 
-    def __init__(self, connect: Callable[[], sqlite3.Connection], begin: str) -> None:
+    def __init__(self, connect: Callable[[], sqlite3.Connection], begin: str, rescue: Rescue | None = None) -> None:
+        self._rescue = rescue
         self._connect = connect
         self._begin = begin
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -41,23 +47,31 @@ class ConnectionThread:
             waiting = [self._jobs.get(), *(self._jobs.get() for _ in range(self._jobs.qsize()))]
             closing = None in waiting
             if jobs := [job for job in waiting if job and not job[1].cancelled()]:
-                outcomes = self._transact([work for work, _ in jobs])
+                outcomes = self._transact(jobs)
                 with suppress(RuntimeError):  # The loop has closed.
                     jobs[0][1].get_loop().call_soon_threadsafe(_settle, jobs, outcomes)
         if self._connection:
             self._connection.close()
 
-    def _transact(self, works: list[Work]) -> list[Any]:
+    def _transact(self, jobs: list[Job]) -> list[Any]:
         try:
-            connection = self._connection = self._connection or self._connect()
-            with connection:
-                connection.execute(self._begin)
-                return [work(connection) for work in works]
+            return self._commit(jobs)
         except Exception as error:
-            if len(works) == 1 or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-                return [error] * len(works)
-        # One write that does not fit must not take the others with it.
-        return [self._transact([work])[0] for work in works]
+            failure = error
+        if self._connection is None or getattr(failure, "sqlite_errorcode", None) in _NOT_THE_WORKS_FAULT:
+            return [failure] * len(jobs)
+        if len(jobs) > 1:  # One write that does not fit must not take the others with it.
+            return [self._transact([job])[0] for job in jobs]
+        try:
+            return [self._rescue(self._connection, failure, lambda: self._commit(jobs)[0]) if self._rescue else failure]
+        except Exception as error:
+            return [error]
+
+    def _commit(self, jobs: list[Job]) -> list[Any]:
+        connection = self._connection = self._connection or self._connect()
+        with connection:
+            connection.execute(self._begin)  # This may wait long for the lock.
+            return [None if future.cancelled() else work(connection) for work, future in jobs]
 
 
 def _settle(jobs: list[Job], outcomes: list[Any]) -> None:

@@ -3,7 +3,6 @@
 __lazy_modules__ = ["proxy.store.redis_backend"]  # A tenth of a second that SQLite's users need not wait.
 
 import asyncio
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from proxy.observe import metrics
@@ -39,12 +38,15 @@ class Store:
         self.presence = Presence(backend)
         self.turns = Turns(backend, settings)
         self.conversations = Conversations(backend, settings, self.turns)
-        self.jobs = Jobs(backend, settings, self.turns, self.conversations)
+        self.jobs = Jobs(backend, settings, self.turns, self.conversations, self.presence)
         self.pubsub = PubSub(backend)
         self.keyring = Keyring(backend)
         self.checked = asyncio.Event()
         """Set once the first health check has ended, whatever it found."""
+        self.is_local = isinstance(backend, SqliteBackend)
+        """Whether it belongs to this machine alone."""
         self._was_up = True
+        self._was_full = False
         settings.subscribe(lambda current: self.keyring.use_secrets(current.secret))
 
     async def is_healthy(self) -> bool:
@@ -63,15 +65,28 @@ class Store:
         self.checked.set()
         return up
 
+    async def is_full(self) -> bool:
+        """Whether the store has no room for a turn. It sets the metrics for its room, and logs each change."""
+        try:
+            used, capacity, full = await self.backend.usage()
+        except StoreError as error:  # Some hosted servers refuse INFO.
+            full = error.code == "store_full"
+        else:
+            metrics.store_used.set(used)
+            metrics.store_capacity.set(capacity)
+        if full and not self._was_full:
+            log.error("The store is full: it takes no new turns, but still reads, deletes and expires")
+        elif self._was_full and not full:
+            log.info("The store has room again")
+        self._was_full = full
+        return full
+
     async def report_health(self) -> None:
         """Checks the store, and sets the metrics for its health and its room."""
         if await self.is_healthy():
-            with suppress(StoreError):  # Some hosted servers refuse INFO.
-                used, capacity = await self.backend.usage()
-                metrics.store_used.set(used)
-                metrics.store_capacity.set(capacity)
+            await self.is_full()
 
     async def aclose(self) -> None:
-        self.presence.close()
+        await self.presence.aclose()
         self.pubsub.close()
         await self.backend.aclose()

@@ -8,6 +8,7 @@ import pytest
 
 from proxy.store.backend import (
     ANY,
+    NOBODY,
     VERSION,
     Append,
     Delete,
@@ -150,12 +151,20 @@ async def test_a_notice_reaches_another_connection_unless_its_transaction_failed
         assert [await anext(notices), await anext(notices)] == ["first", "second"]
 
 
-async def test_a_lapsed_lease_goes_to_one_taker(backend):
-    await backend.lease(["kept", "lapsed", "ended"], 0)
-    await backend.lease(["kept"], 60)
+async def test_a_lease_goes_to_one_taker_and_only_from_the_holder_that_it_names(backend):
+    first, last = "0" * 12, "f" * 12
+    for name, holder in {"a": first, "b": first, "c": last, "lapsed": NOBODY, "ended": last}.items():
+        assert await backend.set_lease(name, holder, held_by=None)
+    await backend.set_lease("later", NOBODY, seconds=60)
     await backend.end_lease("ended")
-    taken = await asyncio.gather(*(backend.take_lapsed(60, 10) for _ in range(5)))
-    assert [name for names in taken for name in names] == ["lapsed"]
+    assert await backend.count_leases() == {first: 2, last: 1, NOBODY: 1}
+    assert [await backend.list_leases(holder, 1) for holder in (first, last, NOBODY)] == [["a"], ["c"], ["lapsed"]]
+    for name, held_by in [("a", last), ("a", NOBODY), ("a", None), ("later", NOBODY), ("ended", last)]:
+        assert not await backend.set_lease(name, last, held_by=held_by)
+    for name, held_by in [("lapsed", NOBODY), ("a", first)]:
+        taken = await asyncio.gather(*(backend.set_lease(name, f"{n + 1:012}", held_by=held_by) for n in range(5)))
+        assert taken.count(True) == 1
+        assert name in await backend.list_leases(f"{taken.index(True) + 1:012}", 9)
 
 
 async def test_random_transactions_agree_with_a_dictionary(backend):

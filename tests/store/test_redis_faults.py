@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from unittest.mock import AsyncMock
 
 import pytest
 from redis import Redis, exceptions
@@ -55,6 +56,7 @@ async def test_a_full_redis_fails_the_turn_and_still_reads_and_deletes(serve_gat
         admin.config_set("maxmemory", 1)
         for body in ({}, after(kept), {"background": True}):
             assert (await gateway.refused(503, input="c", **body))["code"] == "store_full"
+        assert await gateway.ok("GET", "/ready") == {"status": "store_full"}
         assert "full" in (await gateway.stream_to_end(input="c"))["error"]["message"]
         await gateway.create(input="c", store=False, **after(kept))
         assert await gateway.retrieve(kept) == kept
@@ -88,40 +90,46 @@ async def test_a_failover_under_traffic_shortens_no_history(
         assert await followed_from_another_replica(one, two, engine, resume_event)
         async with ChainTraffic(lambda number: replicas[number % 2], chains=12) as traffic:
             assert not traffic.failures
-            async with traffic.paused:  # Replication is asynchronous: what it has not carried yet is Redis's to lose.
-                await traffic.settles()
-                group.replicated(group.primary, group.replica)
-                group.primary.process.send_signal(fault)
+            group.primary.process.send_signal(fault)
             await until(group.has_failed_over, 90)  # In a Cluster, it may be that no chain lies on that node.
             await traffic.advances()
-        assert set(traffic.failures) <= {(503, "store_unavailable"), ("failed", "store_unavailable")}
+        assert set(traffic.failures) <= {(503, "store_unavailable"), ("failed", "server_error")}
         assert await followed_from_another_replica(one, two, engine, resume_event)
         assert not any(word in replica.server.log for replica in replicas for word in ("Traceback", PASSWORD[:2]))
 
 
-async def test_a_planned_failover_moves_writes_before_the_old_primary_is_demoted(
-    serve_gateway, engine, tmp_path, certificate
-):
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_planned_failover_under_traffic_loses_no_turn(replicas, start_gateway, engine, tmp_path, certificate):
     """The old primary takes writes for some ten seconds more, and then discards them."""
+    engine.default = count_turns
+    with SentinelGroup(tmp_path, certificate, replicas) as group:
+        gateways = [start_gateway(store=group.url) for _ in range(2)]
+        async with ChainTraffic(lambda number: gateways[number % 2], chains=12) as traffic:
+            group.ask(group.sentinels[0], "SENTINEL", "FAILOVER", "main", password=SENTINEL_PASSWORD)
+            await until(group.has_failed_over)
+            await traffic.advances()
+        # A machine under load may take longer over the switch than a write waits.
+        assert set(traffic.failures) <= {(503, "store_unavailable"), ("failed", "server_error")}
+        (promoted,) = (replica for replica in group.replicas if group.role(replica) == "master")
+        with group.client(promoted, db=2) as redis:
+            assert len(redis.keys("rg:{*}:r*")) >= sum(traffic.lengths)
+
+
+async def test_a_worker_that_starts_during_a_planned_failover_writes_to_the_new_primary(tmp_path, certificate):
     with SentinelGroup(tmp_path, certificate) as group:
-        gateway = await serve_gateway(engine, store=group.url)
-        await asyncio.gather(*(gateway.create(input="fills the pool") for _ in range(8)))
-        group.replicated(group.primary, group.replica)
-        group.ask(group.sentinels[0], "SENTINEL", "FAILOVER", "main", password=SENTINEL_PASSWORD)
+        group.ask(group.sentinels[2], "SENTINEL", "FAILOVER", "main", password=SENTINEL_PASSWORD)
         await until(group.has_failed_over)
-        keys = group.ask(group.replica, "INFO", "keyspace")["db2"]["keys"]
-
-        async def writes_have_moved():
-            await gateway.ask(input="a")
-            return group.ask(group.replica, "INFO", "keyspace")["db2"]["keys"] > keys
-
-        await until(writes_have_moved)
-        assert group.role(group.primary) == "master"
-        await gateway.stop()
+        async with contextlib.aclosing(open_backend(group.url)) as backend:
+            await backend.apply("tree", Transaction([Put("row")]))
+        with group.client(group.replica, db=2) as redis:
+            assert redis.keys() == [b"rg:{tree}:row"]
 
 
-async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failover(durable_redis, tmp_path):
+async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failover(
+    durable_redis, tmp_path, monkeypatch
+):
     primary = durable_redis
+    monkeypatch.setattr("proxy.store.redis_writer.is_still_primary", AsyncMock(return_value=True))
 
     async def ask_sentinel(_):
         return "127.0.0.1", primary.port
@@ -171,7 +179,7 @@ async def test_callers_that_look_for_the_primary_at_once_lose_no_sentinel():
         raise exceptions.ConnectionError
 
     async def answering():
-        state = {"is_master": True, "is_sdown": False, "is_odown": False, "num-other-sentinels": 2}
+        state = {"flags": "master", "is_sdown": False, "is_odown": False, "config-epoch": 0}
         return {"service": state | {"ip": "127.0.0.1", "port": 1}}
 
     url = "redis+sentinel://127.0.0.1:1,127.0.0.1:2,127.0.0.1:3/service"

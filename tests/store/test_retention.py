@@ -77,4 +77,4 @@ async def test_in_the_end_nothing_is_left(start_asgi_gateway, store_url, engine)
     await gateway.ok("DELETE", f"/v1/conversations/{conversation['id']}")
     await gateway.delete(f"/v1/responses/resp_{'0' * 48}")
     await until(lambda: not raw_store.contents(store_url))
-    assert await gateway.store.backend.take_lapsed(0, 10) == []
+    assert await gateway.store.backend.count_leases() == {}

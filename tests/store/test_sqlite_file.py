@@ -58,6 +58,23 @@ async def test_a_locked_file_holds_up_neither_the_event_loop_nor_reads(start_asg
     assert (await waiting)["status"] == "completed"
 
 
+async def test_a_write_that_was_given_up_on_while_the_file_was_locked_is_never_made(backend, store_url):
+    def put(key):
+        return backend.apply("t", Transaction([Put(key), Renew(key, now_ms() + 60_000)]))
+
+    await put("first")
+    with raw_store.database(store_url) as db:
+        db.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError) as refused:
+            await put("refused")
+        abandoned = asyncio.create_task(put("abandoned"))
+        await backend.read([("t", "first")])
+        await until(backend._writer._jobs.empty)
+        abandoned.cancel()
+    await put("last")
+    assert (refused.value.in_doubt, set(raw_store.contents(store_url))) == (False, {("t", "first"), ("t", "last")})
+
+
 async def test_one_write_that_does_not_fit_fails_no_other(backend):
     def put(key, size):
         return backend.apply("t", Transaction([Put(key, "s", "", "", bytes(size)), Renew(key, now_ms() + 60_000)]))

@@ -17,8 +17,8 @@ class ChainTraffic:
     """The engine's default answer must be `count_turns`. `pick(number)` gives the client for each request."""
 
     def __init__(self, pick, chains=8):
-        self.lengths, self.failures, self.paused = [0] * chains, Counter(), asyncio.Lock()
-        self._pick, self._running, self._busy = pick, True, 0
+        self.lengths, self.failures = [0] * chains, Counter()
+        self._pick, self._running = pick, True
 
     async def __aenter__(self):
         self._chains = asyncio.gather(*map(self._grow, range(len(self.lengths))))
@@ -34,19 +34,10 @@ class ChainTraffic:
         goals = [length + turns for length in self.lengths]
         await until(lambda: self._chains.done() or all(map(int.__ge__, self.lengths, goals)), 60)
 
-    async def settles(self):
-        """With `paused` held, returns once no turn is in flight."""
-        await until(lambda: not self._busy)
-
     async def _grow(self, chain):
         link = {}
         while self._running:
-            async with self.paused:
-                self._busy += 1
-            try:
-                response = await self._turn(self._pick(chain + self.lengths[chain]), chain % 2, link)
-            finally:
-                self._busy -= 1
+            response = await self._turn(self._pick(chain + self.lengths[chain]), chain % 2, link)
             if response:
                 self.lengths[chain], link = self.lengths[chain] + 1, after(response)
                 assert text_of(response) == f"turn {self.lengths[chain]}"

@@ -20,7 +20,7 @@ def file_bytes(url):
 
 
 def contents(url):
-    """The data of each row and log, by (tree, key), without the secrets."""
+    """The data of each row and log, by (tree, key), without the secrets and the workers' beats."""
     found = {}
     if url.startswith("sqlite:"):
         with database(url) as db:
@@ -34,7 +34,7 @@ def contents(url):
                 is_log = redis.type(name) == b"stream"
                 rows = [fields for _, fields in redis.xrange(name)] if is_log else [redis.hgetall(name)]
                 found[tuple(name.decode().removeprefix("rg:{").split("}:"))] = [row.get(b"d", b"") for row in rows]
-    return {place: pieces for place, pieces in found.items() if place[0] != "secrets"}
+    return {place: pieces for place, pieces in found.items() if place[0] not in ("secrets", "workers")}
 
 
 def size(url):

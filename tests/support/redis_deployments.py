@@ -37,9 +37,12 @@ class _Group(contextlib.ExitStack):
         common += ("--appendonly", "no")  # None is restarted, and one that waited for the disk would be taken for dead.
         return self.enter_context(RedisServer(self._folder, *self._tls(port), *common, *options, port=port))
 
-    def ask(self, server, *command, password=PASSWORD):
+    def client(self, server, password=PASSWORD, **options):
         trust = {"ssl": True, "ssl_ca_certs": self._certificate.ca}
-        with Redis("127.0.0.1", server.port, password=password, decode_responses=True, protocol=2, **trust) as client:
+        return Redis("127.0.0.1", server.port, password=password, protocol=2, **trust, **options)
+
+    def ask(self, server, *command, password=PASSWORD):
+        with self.client(server, password, decode_responses=True) as client:
             return client.execute_command(*command)
 
     def _url(self, layout, servers, path=""):
@@ -55,19 +58,22 @@ class _Group(contextlib.ExitStack):
     def _in_step(self, replica):
         return self.ask(replica, "INFO", "replication").get("master_link_status") == "up"
 
-    def replicated(self, primary, replica):
-        """Returns once the replica holds all that the primary holds now."""
-        offset = self.ask(primary, "INFO", "replication")["master_repl_offset"]
-        wait_for(lambda: self.ask(replica, "INFO", "replication")["master_repl_offset"] >= offset)
-
 
 class SentinelGroup(_Group):
-    """A primary, its replica and three Sentinels."""
+    """A primary, its replicas and three Sentinels."""
+
+    def __init__(self, folder, certificate, replicas=1):
+        super().__init__(folder, certificate)
+        self._replica_count = replicas
+
+    def has_failed_over(self):
+        return any(self.role(replica) == "master" for replica in self.replicas)
 
     def _start(self):
         self.primary = self._node()
-        self.replica = self._node("--replicaof", "127.0.0.1", self.primary.port)
-        wait_for(lambda: self._in_step(self.replica))
+        self.replicas = [self._node("--replicaof", "127.0.0.1", self.primary.port) for _ in range(self._replica_count)]
+        self.replica = self.replicas[0]
+        wait_for(lambda: all(map(self._in_step, self.replicas)))
         self.sentinels = [self._sentinel() for _ in range(3)]
         wait_for(lambda: all(map(self._knows_the_rest, self.sentinels)))
         self.url = self._url("sentinel", self.sentinels, "/main/2") + f"&sentinel_password={quote(SENTINEL_PASSWORD)}"
@@ -86,7 +92,7 @@ class SentinelGroup(_Group):
 
     def _knows_the_rest(self, sentinel):
         state = self.ask(sentinel, "INFO", "sentinel", password=SENTINEL_PASSWORD)["master0"]
-        return (state["slaves"], state["sentinels"]) == (1, 3)
+        return (state["slaves"], state["sentinels"]) == (self._replica_count, 3)
 
 
 class ClusterGroup(_Group):

@@ -80,8 +80,10 @@ async def _configuration(backend: Backend) -> list[Finding]:
         findings = [_room(await backend.usage())]
         if isinstance(backend, RedisBackend):
             findings += [_eviction(await backend.info("memory")), _persistence(await backend.info("persistence"))]
+            findings += _replication(await backend.info("replication"))
     except StoreError as error:
-        fix = "See for yourself that it has maxmemory-policy noeviction and appendonly yes."
+        fix = "See for yourself that it has maxmemory-policy noeviction and appendonly yes. Allow INFO if it has "
+        fix += "replicas, or writes will not wait for them."
         return [Finding("warn", "settings", f"it does not show them: {error.cause}", fix)]
     return findings
 
@@ -112,3 +114,9 @@ def _persistence(servers: list[dict[str, Any]]) -> Finding:
         return Finding("ok", "persistence", "append-only file")
     seen = "no append-only file, so a restart loses all since the last snapshot"
     return Finding("warn", "persistence", seen, "Start Redis with --appendonly yes.")
+
+
+def _replication(servers: list[dict[str, Any]]) -> list[Finding]:
+    if not (replicas := sum(server.get("connected_slaves", 0) for server in servers)):
+        return []
+    return [Finding("ok", "replicas", f"{replicas} connected; each write waits for those of its primary")]

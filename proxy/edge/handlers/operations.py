@@ -23,11 +23,17 @@ async def ready(request: Request, gateway: Gateway) -> Response:
         raise ApiError(503, "shutting_down", "The gateway is shutting down.")
     if not any(engine.healthy and not engine.settings.drain for engine in gateway.fleet.engines):
         raise ApiError(503, "engine_unreachable", "No engine answers.")
-    done, _ = await asyncio.wait([check := asyncio.ensure_future(gateway.store.is_healthy())], timeout=_READY_SECONDS)
-    check.cancel()
-    if not (done and check.result()):
+    checks = asyncio.ensure_future(gateway.store.is_healthy()), asyncio.ensure_future(gateway.store.is_full())
+    _, unanswered = await asyncio.wait(checks, timeout=_READY_SECONDS)
+    for check in unanswered:
+        check.cancel()
+    healthy, full = checks
+    if unanswered or not healthy.result():
         raise ApiError(503, "store_unavailable", "The store does not answer.")
-    return json_response({"status": "ready"})
+    # A full Redis is full for every replica. With all of them out of the balancer, nobody could delete to make room.
+    if full.result() and gateway.store.is_local:
+        raise ApiError(503, "store_full", "The store is full.")
+    return json_response({"status": "store_full" if full.result() else "ready"})
 
 
 async def scrape(request: Request, gateway: Gateway) -> Response:

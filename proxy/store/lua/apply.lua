@@ -1,4 +1,4 @@
--- Backend.apply. KEYS[1] is the partition's prefix.
+-- Backend.apply, within write.lua. KEYS[1] is the partition's prefix.
 -- ARGV[1] is the transaction as JSON: its guards, its writes, and whether a full Redis is to take it.
 -- The `data` of a write is an index of ARGV.
 -- A row is a hash: s state, d data, p parent, u uses, n number, e expiry.
@@ -23,7 +23,7 @@ local guards, writes, even_when_full = unpack(cjson.decode(ARGV[1]))
 
 for _, guard in ipairs(guards) do
   local state = redis.call('HGET', prefix .. guard[1], 's') or cjson.null
-  if state ~= guard[2] and (guard[2] ~= '*' or state == cjson.null) then return 0 end
+  if state ~= guard[2] and (guard[2] ~= '*' or state == cjson.null) then return false end
 end
 
 -- A full Redis refuses a script only if its first write could grow it.
@@ -55,4 +55,4 @@ for _, write in ipairs(writes) do
     redis.call('PUBLISH', 'rg:notices', write[2])
   end
 end
-return 1
+return true

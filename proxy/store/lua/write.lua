@@ -1,0 +1,16 @@
+-- The frame of every script that writes. The script itself comes before it, as the function `run`.
+-- The last three of ARGV: the earliest and the latest time at which it may run, and whether WAIT will follow.
+-- Returns 1 or 0, as `run` returns true or false, or -1 if it did not run.
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if now < tonumber(ARGV[#ARGV - 2]) or now > tonumber(ARGV[#ARGV - 1]) then return -1 end
+
+local applied = run(now)
+
+-- WAIT covers only what this connection wrote, but the answer may rest on another's write, or on an earlier try.
+if ARGV[#ARGV] == '1' then
+  redis.call('DEL', KEYS[2]) -- A full Redis refuses a script only if its first write could grow it.
+  redis.call('SET', KEYS[2], '')
+  redis.call('DEL', KEYS[2])
+end
+return applied and 1 or 0
