@@ -22,8 +22,9 @@ LOST_AFTER_SECONDS = 10
 _PARTITION = "workers"
 _ROW_MILLISECONDS = 600_000
 _LEFT = "left"
-_MOST_FOR_A_LOOK = 1.25 * BEAT_SECONDS
-_SUSPECT_AFTER_SECONDS = 1.5 * BEAT_SECONDS
+_MOST_BEATS_IN_A_LOOK = 1.25
+"""Longer gaps between two looks count as this, since the other worker may have been held up too."""
+_OVERDUE_BEATS = 1.5
 _FAREWELL_SECONDS = 1
 
 
@@ -54,7 +55,7 @@ class Presence:
         """Within this block, no other worker takes this one for lost. Raises StoreError if it cannot beat."""
         self._holders += 1
         try:
-            await self._beat(unless_within=_SUSPECT_AFTER_SECONDS if self._beating else 0)
+            await self._beat(unless_within=_OVERDUE_BEATS * BEAT_SECONDS if self._beating else 0)
             yield
         finally:
             self._holders -= 1
@@ -110,8 +111,8 @@ class Presence:
         if seen is None or seen.beat != beat:
             seen = self._sightings[worker] = _Sighting(beat, now)
         elif seen.silence < LOST_AFTER_SECONDS:
-            watched, seen.looked_at = min(now - seen.looked_at, _MOST_FOR_A_LOOK), now
-            if seen.silence + watched > _SUSPECT_AFTER_SECONDS:
+            watched, seen.looked_at = min(now - seen.looked_at, _MOST_BEATS_IN_A_LOOK * BEAT_SECONDS), now
+            if seen.silence + watched > _OVERDUE_BEATS * BEAT_SECONDS:
                 await self._beat(unless_within=BEAT_SECONDS / 2)  # A store may answer reads and yet take no writes.
             seen.silence += watched
         return seen.silence >= LOST_AFTER_SECONDS
