@@ -82,7 +82,9 @@ class Gateway:
 
         queue = BackgroundQueue(live)
         self.background = BackgroundRunner(self.admission, self.planner, self.resources, queue)
-        self._reaper = recovery.LeaseReaper(self.admission, self.planner, self.resources, queue, self.background, live)
+        self._reaper = recovery.LeaseReaper(
+            self.admission, self.planner, self.resources, queue, self.background, live, self.memory
+        )
         self.tailer = LogTailer(store)
 
     def start(self) -> None:
