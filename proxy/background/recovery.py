@@ -130,8 +130,6 @@ class LeaseReaper:
     async def _restart_or_fail(self, caller: Caller, taken: TakenTurn, restart: RestartRecord | None) -> bool:
         """Returns False if it did neither, so that this replica or another has a new try later."""
         may_try_again = time.time() < taken.stored.response["created_at"] + _RESTART_WITHIN
-        name = restart.tenant_name if restart else ""
-        caller = Caller(address.tenant, name, self._settings.current.tenants().get(name), request_id=address.turn)
         async with AsyncExitStack() as held:
             (reservation := current_reservation()).retain()
             held.callback(reservation.release)
