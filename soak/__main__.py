@@ -1,5 +1,6 @@
 """Runs mixed traffic on two replicas while it kills and stalls them, their engines and Redis, and then checks that
-nothing acknowledged was lost. It stays on loopback, and needs Linux and redis-server."""
+nothing acknowledged was lost, that no tool ran twice and that a greedy team locked nobody out. It stays on loopback,
+and needs Linux and redis-server."""
 
 import argparse
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import uvloop
 
 from soak.cluster import running
+from soak.report import report
 from soak.run import Run
 
 
@@ -24,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m soak", description=__doc__)
     add = parser.add_argument
     add("--turns", type=positive, default=100_000, metavar="N", help="at least this many turns (default: %(default)s)")
-    add("--faults", type=int, default=100, metavar="N", help="kills and stalls (default: %(default)s)")
+    add("--faults", type=int, default=100, metavar="N", help="kills, stalls and failovers (default: %(default)s)")
     add("--users", type=positive, default=64, metavar="N", help="clients at once (default: %(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="chooses the faults and the traffic, though not their timing")
     add("--seconds", type=positive, default=1800, metavar="N", help="fail after this long (default: %(default)s)")
@@ -37,12 +39,12 @@ def main() -> int:
     given = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
-    with running(folder, persistence=not given.no_persistence) as cluster:
+    with running(folder, users=given.users, persistence=not given.no_persistence) as cluster:
         run = Run(
             cluster, seed=given.seed, turns=given.turns, faults=given.faults, users=given.users, verbose=not given.quiet
         )
         uvloop.run(run.run(given.seconds))
-    print(run.report())
+    print(report(run.ledger, run.inflicted, run.notes))
     if run.ledger.violations:
         print(f"The logs and Redis's files are in {folder}")
         return 1

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
-from soak import transports
 from soak.client import Client
 from soak.ledger import Conversation, Json, Ledger, Turn, Violation, require
 from soak.script import MODEL, question
@@ -32,7 +31,7 @@ async def _check_turn(client: Client, turn: Turn) -> None:
         return
     turn.observe(response)
     if not turn.is_finished:
-        await transports.poll(client, turn)
+        await client.finished(response["id"], turn.observe)
     child = Turn(turn.tenant, question(turn.tenant, 0), turn)
     response = await client.find("POST", "/responses", _continuation(child, previous_response_id=turn.id))
     require(response, "an acknowledged turn can be chained", turn.id)

@@ -10,17 +10,24 @@ from typing import Any, TypeVar
 import aiohttp
 from msgspec import json
 
-from soak.cluster import Part, key_of
-from soak.ledger import Json, Ledger, Violation, passages_in, require
-from soak.script import TENANT_MARK, TENANTS, Passage
+from soak.cluster import key_of
+from soak.ledger import UNFINISHED, Json, Ledger, Violation, passages_in, require
+from soak.part import Part
+from soak.script import QUIET, TENANT_MARK, TENANTS, Passage
 
 T = TypeVar("T")
 PATIENCE = 120
 """Seconds after which a wait counts as a hang."""
+FINISHES = "no background turn stays unfinished"
+REFUSAL_CODES = ("rate_limit_exceeded", "server_is_overloaded")
 
 
 class Setback(Exception):
     """A failure that a fault explains. Nothing was promised."""
+
+
+class Failure(Setback):
+    """A setback that the gateway itself reported, so the turn is known to have failed."""
 
 
 class Refused(Violation):
@@ -55,7 +62,22 @@ class Client:
         return Setback(cause)
 
     def failure(self, status: int, error: Json) -> Exception:
-        return self.setback(error["code"]) if status in (502, 503, 504) else Refused(status, error)
+        if status == 429 or error["code"] in REFUSAL_CODES:
+            self.ledger.refusals[self.tenant] += 1
+            if self.tenant == QUIET:
+                self.ledger.record(Violation("the quiet team is never refused", (status, error["message"])))
+        elif status in (502, 503, 504):
+            self.ledger.setbacks[error["code"]] += 1
+        else:
+            return Refused(status, error)
+        return Failure(error["code"])
+
+    def failed(self, response: Json) -> None:
+        """Counts a failure or a refusal that came too late to be an HTTP status."""
+        if response["error"]["code"] in REFUSAL_CODES:
+            self.failure(200, response["error"])
+        else:
+            self.setback("response.failed")
 
     def cut(self, replica: Part, starts_before: int, error: object) -> Setback:
         was_killed = not replica.alive or replica.starts > starts_before
@@ -68,21 +90,33 @@ class Client:
         return json.decode(document)
 
     @asynccontextmanager
-    async def request(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _talking(self, *about: str) -> AsyncIterator[Part]:
         replica = self.replica()
-        starts, data = replica.starts, body and json.encode(body)
+        starts = replica.starts
         try:
-            async with (
-                asyncio.timeout(PATIENCE),
-                self.http.request(method, f"{replica.url}/v1{path}", data=data, headers=self.headers) as reply,
-            ):
-                if reply.status != 200:
-                    raise self.failure(reply.status, self.read(await reply.read())["error"])
-                yield reply
+            async with asyncio.timeout(PATIENCE):
+                yield replica
         except TimeoutError:
-            raise Violation("no request hangs", (method, path, replica.name)) from None
+            raise Violation("no request hangs", (*about, replica.name)) from None
         except aiohttp.ClientError as error:
             raise self.cut(replica, starts, error) from None
+
+    async def _send(self, replica: Part, method: str, path: str, body: Json | None) -> aiohttp.ClientResponse:
+        data = body and json.encode(body)
+        reply = await self.http.request(method, f"{replica.url}/v1{path}", data=data, headers=self.headers)
+        if reply.status != 200:
+            raise self.failure(reply.status, self.read(await reply.read())["error"])
+        return reply
+
+    async def open(self, method: str, path: str, body: Json | None = None) -> aiohttp.ClientResponse:
+        """A reply whose body is still to come. The caller closes it."""
+        async with self._talking(method, path) as replica:
+            return await self._send(replica, method, path, body)
+
+    @asynccontextmanager
+    async def request(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._talking(method, path) as replica, await self._send(replica, method, path, body) as reply:
+            yield reply
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Any:
         async with self.request(method, path, body) as reply:
@@ -109,14 +143,28 @@ class Client:
         try:
             return await self.insist(method, path, body)
         except Refused as refusal:
-            if refusal.code.endswith("not_found"):
+            if str(refusal.code).endswith("not_found"):
                 return None
             raise
 
-    async def listed(self, path: str) -> list[Passage]:
+    async def finished(self, response_id: str, observe: Callable[[Json], None] = lambda _: None) -> Json:
+        """Polls a background turn until it ends."""
+
+        async def look() -> Json:
+            observe(response := await self.call("GET", f"/responses/{response_id}"))
+            if response["status"] in UNFINISHED:
+                raise Setback(response["status"])
+            return dict(response)
+
+        return await self.persist(look, FINISHES, response_id)
+
+    async def items(self, path: str) -> list[Json]:
         items: list[Json] = []
         page = {"has_more": True, "last_id": ""}
         while page["has_more"]:
             page = await self.insist("GET", f"{path}?order=asc&limit=100&after={page['last_id']}")
             items += page["data"]
-        return passages_in(items)
+        return items
+
+    async def listed(self, path: str) -> list[Passage]:
+        return passages_in(await self.items(path))

@@ -1,55 +1,43 @@
-"""Two replicas, two engines and a Redis, as processes that can be killed and stalled."""
+"""Two replicas, two engines, an MCP server and a Sentinel group, as processes."""
 
-import asyncio
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from soak.script import TENANTS
-from tests.support.processes import GatewayServer, RedisServer, Server, free_port
+from soak.part import Part
+from soak.payments import Payments
+from soak.redis_group import RedisGroup
+from soak.script import CAPPED, GREEDY, METERED, QUIET, TENANTS
+from tests.support.processes import GatewayServer, Server, free_port
 
-CACHE_BYTES = 4 * 1024 * 1024
-# Small enough that the caches turn over, background turns queue, and a long stall outlasts the engine deadlines.
+MIB = 1024 * 1024
+CACHE_BYTES = 4 * MIB
+MAX_MEMORY = 384 * MIB
+METRICS_KEY = "key-of-the-monitor"
+CAPPED_TURNS = 4
+METERED_TOKENS = 150
+# Small enough that the caches turn over, background turns queue, and a long stall outlasts an engine's
+# deadline to answer. Its deadline between tokens is longer than a pause, which running turns must survive.
 _FLAGS = f"""
-    --cache-size {CACHE_BYTES} --max-background 8 --heartbeat 1 --probe-interval 1 --log-level warning
-    --first-token-timeout 5 --silence-timeout 5 --answer-timeout 5
+    --cache-size {CACHE_BYTES} --max-memory {MAX_MEMORY} --max-background 16 --heartbeat 1 --probe-interval 1
+    --first-token-timeout 5 --silence-timeout 20 --answer-timeout 5 --log-level warning --metrics-key {METRICS_KEY}
     """
-
-
-@dataclass
-class Part:
-    name: str
-    server: Server
-    starts: int = 1
-    alive: bool = True
-    well: bool = True
-    """It is neither killed nor stalled, nor about to be."""
-
-    @property
-    def url(self) -> str:
-        return f"http://127.0.0.1:{self.server.port}"
-
-    async def kill(self, seconds: float) -> None:
-        self.alive = False
-        self.server.kill()
-        await asyncio.sleep(seconds)
-        await asyncio.to_thread(self.server.start)
-        self.starts, self.alive = self.starts + 1, True
-
-    async def stall(self, seconds: float) -> None:
-        self.server.process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(seconds)
-        self.server.process.send_signal(signal.SIGCONT)
+_TEAM_LIMITS = f"""
+    tenant.{CAPPED}.max_turns = {CAPPED_TURNS}
+    tenant.{METERED}.tokens_per_minute = {METERED_TOKENS}
+    """
 
 
 @dataclass
 class Cluster:
     replicas: list[Part]
     engines: list[Part]
-    redis: Part
+    redis: RedisGroup
+    payments: Payments
+    places: int
+    """A replica's limit on turns in flight, and on those that are queued."""
 
     @property
     def survivor(self) -> Part:
@@ -62,17 +50,23 @@ def key_of(tenant: str) -> str:
 
 
 @contextmanager
-def running(folder: Path, *, persistence: bool) -> Iterator[Cluster]:
+def running(folder: Path, *, users: int, persistence: bool) -> Iterator[Cluster]:
+    # The greedy team may take seven eighths. The rest is enough for everyone else, even on one replica.
+    places = 8 * (users + 16)
     with ExitStack() as stack:
-        redis = stack.enter_context(RedisServer(folder, *(() if persistence else ("--appendonly", "no"))))
-        engines = [Part(f"engine {number}", stack.enter_context(_engine(folder))) for number in (1, 2)]
-        flags = [*_FLAGS.split(), "--store", redis.url]
+        redis = RedisGroup(stack, folder, persistence=persistence)
+        engines = [Part(f"engine {number}", stack.enter_context(_serve("engine", folder))) for number in (1, 2)]
+        tool = stack.enter_context(_serve("mcp_server", folder, journal := folder / "payments"))
+        payments = Payments(f"http://127.0.0.1:{tool.port}/mcp", stack.enter_context(journal.open()))
+        (config := folder / "gateway.toml").write_text(_TEAM_LIMITS)
+        flags = [*_FLAGS.split(), f"--config={config}", f"--store={redis.url}", f"--mcp-allow={payments.url}"]
+        flags += [f"--max-turns={places}", f"--max-queued={places}"]
         flags += [f"--upstream={engine.url}" for engine in engines]
-        flags += [f"--api-key={tenant}:{key_of(tenant)}" for tenant in TENANTS]
+        flags += [f"--api-key={tenant}:{key_of(tenant)}" for tenant in (*TENANTS, QUIET, GREEDY, CAPPED, METERED)]
         replicas = [Part(f"replica {number}", stack.enter_context(GatewayServer(folder, *flags))) for number in (1, 2)]
-        yield Cluster(replicas, engines, Part("Redis", redis))
+        yield Cluster(replicas, engines, redis, payments, places)
 
 
-def _engine(folder: Path) -> Server:
+def _serve(module: str, folder: Path, *arguments: object) -> Server:
     port, root = free_port(), Path(__file__).parent.parent
-    return Server([sys.executable, "-m", "soak.engine", port], port, folder, {"PYTHONPATH": str(root)})
+    return Server([sys.executable, "-m", f"soak.{module}", port, *arguments], port, folder, {"PYTHONPATH": str(root)})

@@ -6,6 +6,7 @@ from itertools import permutations
 from typing import Any
 
 from soak.script import Passage, answer_to
+from soak.timeline import Timeline
 
 Json = dict[str, Any]
 UNFINISHED = ("queued", "in_progress")
@@ -25,7 +26,8 @@ def require(holds: object, promise: str, *details: object) -> None:
 
 
 def passages_in(items: list[Json]) -> list[Passage]:
-    passages = (Passage(item["role"], "".join(part["text"] for part in item["content"])) for item in items)
+    messages = (item for item in items if item["type"] == "message")
+    passages = (Passage(item["role"], "".join(part["text"] for part in item["content"])) for item in messages)
     return [passage for passage in passages if passage.text]
 
 
@@ -46,6 +48,8 @@ class Turn:
     id: str | None = None
     status: str | None = None
     """The last that a client was promised. Without one, the turn may be stored or not."""
+    reported_failed: bool = False
+    """The gateway answered with a failure, so the turn must never join a conversation."""
     answer: str = ""
     deleted: bool = False
 
@@ -73,6 +77,10 @@ class Turn:
     def is_finished(self) -> bool:
         return self.status not in (None, *UNFINISHED)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return not (self.is_finished or self.reported_failed)
+
     def observe(self, response: Json) -> None:
         """Takes in a Response that the gateway stands behind."""
         status, answer = response["status"], text_of(response)
@@ -93,11 +101,14 @@ class Conversation:
     passages: list[Passage] = field(default_factory=list)
     pending: list[Turn] = field(default_factory=list)
     """Turns after `passages`, whose order or outcome is unknown."""
+    failed: list[Turn] = field(default_factory=list)
     deleted: bool = False
 
     def observe(self, listed: list[Passage]) -> None:
         """Each completed turn is there, each turn in doubt is whole or absent, and nothing else is there."""
-        possible = [turn for turn in self.pending if turn.status == "completed" or not turn.is_finished]
+        joined = [turn.asked.text[:40] for turn in self.failed if turn.asked in listed]
+        require(not joined, "a turn reported as failed never joins", self.id, joined)
+        possible = [turn for turn in self.pending if turn.status == "completed" or turn.is_in_doubt]
         certain = {turn for turn in possible if turn.is_finished}
         orders = (order for size in range(len(possible) + 1) for order in permutations(possible, size))
         tails = [[p for turn in order for p in turn.whole_exchange()] for order in orders if certain <= set(order)]
@@ -115,6 +126,12 @@ class Ledger:
     deeds: Counter[str] = field(default_factory=Counter)
     setbacks: Counter[str] = field(default_factory=Counter)
     """Honest failures, by cause."""
+    refusals: Counter[str] = field(default_factory=Counter)
+    """By tenant."""
+    warrants: dict[str, str] = field(default_factory=dict)
+    """What allows each invoice to be paid, once."""
+    tools: Counter[str] = field(default_factory=Counter)
+    timeline: Timeline = field(default_factory=Timeline)
     audited: Counter[str] = field(default_factory=Counter)
     violations: dict[str, list[Violation]] = field(default_factory=dict)
 

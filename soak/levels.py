@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import aiohttp
 
-from soak.cluster import CACHE_BYTES, Part
+from soak.cluster import CACHE_BYTES, MAX_MEMORY, METRICS_KEY, MIB
 from soak.ledger import require
+from soak.part import Part
+from soak.redis_group import RedisGroup
 
-MIB = 1024 * 1024
 _ALLOCATOR_SLACK = 12 * MIB
-_STORE_POOL = 33
-"""A replica keeps the connections that it has opened to Redis: up to 32 for commands, and one for notices."""
+_STORE_POOL = 3 * 33
+"""A replica keeps its connections to each Redis server: up to 32 for commands, and one for notices."""
 _SETTLE_SECONDS = 60
 _METRICS = ("process_resident_memory_bytes", "rg_tasks", "rg_background_turns")
 
@@ -36,25 +37,26 @@ class Level(NamedTuple):
         return is_idle and self.sockets <= rest.sockets and self.pooled <= _STORE_POOL
 
 
-async def level_of(replica: Part, redis: Part) -> Level:
-    async with aiohttp.request("GET", f"{replica.url}/metrics") as reply:
+async def level_of(replica: Part, redis: RedisGroup) -> Level:
+    headers = {"authorization": f"Bearer {METRICS_KEY}"}
+    async with aiohttp.request("GET", f"{replica.url}/metrics", headers=headers) as reply:
         text = await reply.text()
     memory, tasks, turns = (sum(map(float, re.findall(rf"(?m)^{name}\b.* (\S+)$", text))) for name in _METRICS)
-    return Level(memory, tasks, turns, *_sockets(replica.server.process.pid, redis.server.port))
+    return Level(memory, tasks, turns, *_sockets(replica.server.process.pid, redis.ports))
 
 
-def _sockets(pid: int, port: int) -> tuple[int, int]:
-    """How many of a process's sockets lead to `port`, and how many do not."""
+def _sockets(pid: int, ports: list[int]) -> tuple[int, int]:
+    """How many of a process's sockets lead to one of `ports`, and how many do not."""
     held = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             held.update(re.findall(r"^socket:\[(\d+)", os.readlink(descriptor)))
     rows = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
-    to_port = held & {row[9] for row in rows if row[2].endswith(f":{port:04X}")}
-    return len(to_port), len(held - to_port)
+    to_ports = held & {row[9] for row in rows if row[2].endswith(tuple(f":{port:04X}" for port in ports))}
+    return len(to_ports), len(held - to_ports)
 
 
-async def at_rest(replica: Part, redis: Part) -> Level:
+async def at_rest(replica: Part, redis: RedisGroup) -> Level:
     """The highest of a few readings, since probes and renewals come and go."""
     readings = []
     for _ in range(6):
@@ -65,13 +67,18 @@ async def at_rest(replica: Part, redis: Part) -> Level:
     return rest
 
 
-async def settled(replica: Part, redis: Part, rest: Level) -> Level:
+async def settled(replica: Part, redis: RedisGroup, rest: Level) -> Level:
     """Waits for idle connections to close and for the last work to end."""
     for _ in range(2 * _SETTLE_SECONDS):
         if (level := await level_of(replica, redis)).is_back_to(rest):
             break
         await asyncio.sleep(0.5)
     return level
+
+
+def check_peak(replica: Part) -> None:
+    peak = replica.peak_memory()
+    require(peak <= MAX_MEMORY, "a replica stays within --max-memory", replica.name, f"{peak / MIB:.0f} MiB")
 
 
 def check_memory(replica: Part, level: Level, warm: Level) -> None:

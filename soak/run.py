@@ -3,23 +3,27 @@
 import asyncio
 import re
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle, islice
 from random import Random
 
 import aiohttp
 
-from soak import levels
+from soak import levels, team_limits
 from soak.audit import audit
 from soak.client import Client
-from soak.cluster import Cluster
+from soak.cluster import MAX_MEMORY, MIB, Cluster
 from soak.faults import Fault, inflict, plan
+from soak.greedy import Greedy
 from soak.ledger import Ledger, Violation, require
-from soak.script import TENANTS
+from soak.script import CAPPED, GREEDY, METERED, QUIET, TENANTS
 from soak.stories import Story
+from soak.tool_stories import PLOTS, tell_tool_story
 
+_QUIET_USERS = 2
+_SECONDS_BETWEEN_FLOODS = 3
 _EXPECTED_LOG = re.compile(r'"level":"warning"|"message":"The store does not answer')
 
 
@@ -39,7 +43,10 @@ class Run:
                     await self._stages()
             except TimeoutError:
                 raise Violation("the run ends in time", f"--seconds is {seconds:g}") from None
+        self._cluster.payments.audit(self.ledger)
         for replica in self._cluster.replicas:
+            with self._recording():
+                levels.check_peak(replica)
             for line in replica.server.log.splitlines():
                 with self._recording():
                     require(_EXPECTED_LOG.search(line), "a replica logs no error but a store outage", line[-550:])
@@ -48,44 +55,81 @@ class Run:
         cluster = self._cluster
         rest = await asyncio.gather(*(levels.at_rest(replica, cluster.redis) for replica in cluster.replicas))
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            client_of = partial(self._client, http, Random(self._seed))
+            greedy = Greedy(client_of(GREEDY), cluster.places, Story(client_of(QUIET), lambda: True).visit)
+            with self._timed("before the faults"):
+                await self._calm(client_of, greedy)
             with self._timed("traffic"):
-                warm = await self._traffic(http)
+                warm = await self._traffic(http, greedy)
             with self._timed("audit"):
-                await audit(self.ledger, partial(self._client, http, Random(self._seed)))
+                await audit(self.ledger, client_of)
         for replica, before in zip(cluster.replicas, rest, strict=True):
             after = await levels.settled(replica, cluster.redis, before)
             halfway = f"; halfway, under load, {warm}" if replica is cluster.survivor else ""
-            self.notes.append(f"{replica.name}: at the start {before}{halfway}; at the end {after}")
+            peak = f"peak {replica.peak_memory() / MIB:.0f} of {MAX_MEMORY // MIB} MiB"
+            self.notes.append(f"{replica.name}: {peak}; at the start {before}{halfway}; at the end {after}")
             with self._recording():
                 require(after.is_back_to(before), "tasks and sockets return to their level", replica.name, after)
                 if replica is cluster.survivor:
                     levels.check_memory(replica, after, warm)
 
-    async def _traffic(self, http: aiohttp.ClientSession) -> levels.Level:
-        """Returns the survivor's level halfway through. Long faults can make a run many times the turns asked for."""
-        async with asyncio.TaskGroup() as group:
-            faults = group.create_task(inflict(self._faults, self._progress, self._announce))
+    async def _calm(self, client_of: Callable[[str], Client], greedy: Greedy) -> None:
+        """The checks that a fault would blunt or excuse. A short run has no other time without one."""
+        with self._recording():
+            await team_limits.check_turns(client_of(CAPPED))
+        with self._recording():
+            await team_limits.check_tokens(client_of(METERED))
+        for plot in PLOTS:
+            with self._recording():
+                await tell_tool_story(client_of(TENANTS[0]), self._cluster.payments, plot)
+        for flood in greedy.floods:
+            with self._recording():
+                await greedy.flood(flood, self._cluster.replicas[1])
 
-            def goes_on() -> bool:
+    async def _traffic(self, http: aiohttp.ClientSession, greedy: Greedy) -> levels.Level:
+        """Returns the survivor's level under load. Long faults can make a run many times the turns asked for."""
+        async with asyncio.TaskGroup() as group:
+            faults = group.create_task(inflict(self._faults, self.ledger, self._progress, self._announce))
+
+            def is_due() -> bool:
                 return self._progress() < 1 or not faults.done()
 
-            async def user(number: int) -> None:
-                client = self._client(http, Random(f"{self._seed}/{number}"), TENANTS[number % len(TENANTS)])
+            floods = group.create_task(self._floods(greedy, is_due))
+
+            def goes_on() -> bool:
+                return not floods.done()
+
+            async def user(number: int, tenant: str) -> None:
+                client = self._client(http, Random(f"{self._seed}/{number}"), tenant)
                 while goes_on():
                     with self._recording():
-                        await Story(client, goes_on).tell()
+                        await Story(client, goes_on).tell(self._cluster.payments)
 
-            for number in range(self._users):
-                group.create_task(user(number))
-            survivor = self._cluster.survivor
-            kills = sum(fault.part is survivor and fault.action == "kill" for fault in self._faults)
-            while self._progress() < 0.5 or survivor.starts <= kills or not survivor.well:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
-            readings: list[tuple[float, levels.Level]] = []
-            while not readings or goes_on():
-                readings.append((self._progress(), await levels.level_of(survivor, self._cluster.redis)))
-                await asyncio.sleep(1)
-        return min(readings, key=lambda reading: abs(reading[0] - self._progress() / 2))[1]
+            for number, tenant in enumerate([*islice(cycle(TENANTS), self._users), *[QUIET] * _QUIET_USERS]):
+                group.create_task(user(number, tenant))
+        return floods.result()
+
+    async def _floods(self, greedy: Greedy, is_due: Callable[[], bool]) -> levels.Level:
+        """Floods each replica in turn. Returns the survivor's highest level between floods in the run's first half.
+
+        A flood raises what the allocator keeps, so a level counts only once that process has had a whole round.
+        """
+        cluster, survivor = self._cluster, self._cluster.survivor
+        lives = 1 + sum(fault.kind == "replica kill" and fault.parts[0] is survivor for fault in self._faults)
+        readings: list[tuple[float, levels.Level]] = []
+        replicas = cycle(cluster.replicas)
+        while True:
+            replica = next(replicas)
+            is_last_life = replica is survivor and survivor.starts == lives
+            for flood in greedy.floods:
+                if readings and not is_due():
+                    early = [level for progress, level in readings if progress <= self._progress() / 2]
+                    return max(early or [readings[0][1]])
+                with self._recording():
+                    await greedy.flood(flood, replica)
+                await asyncio.sleep(_SECONDS_BETWEEN_FLOODS)
+            if is_last_life:
+                readings.append((self._progress(), await levels.level_of(survivor, cluster.redis)))
 
     def _client(self, http: aiohttp.ClientSession, rng: Random, tenant: str) -> Client:
         return Client(http, self._cluster.replicas, self.ledger, rng, tenant)
@@ -98,7 +142,7 @@ class Run:
         if self._verbose:
             when = f"{time.monotonic() - self._started:4.0f} s, {self.ledger.acknowledged.total():6} turns"
             broken = sum(map(len, self.ledger.violations.values()))
-            print(f"{when}, {broken} broken: {fault.action} {fault.part.name} for {fault.seconds:.1f} s", flush=True)
+            print(f"{when}, {broken} broken: {fault.kind}, {fault.seconds:.1f} s", flush=True)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
@@ -112,22 +156,3 @@ class Run:
         started = time.monotonic()
         yield
         self.notes.append(f"{stage}: {time.monotonic() - started:.0f} s")
-
-    def report(self) -> str:
-        ledger = self.ledger
-        kinds = Counter(f"{fault.part.name.split()[0]} {fault.action}s" for fault in self.inflicted)
-        lines = [
-            f"{ledger.acknowledged.total():,} turns acknowledged: {_tally(ledger.acknowledged)}",
-            f"along the way: {_tally(ledger.deeds)}",
-            f"{len(self.inflicted)} faults, {sum(fault.is_long for fault in self.inflicted)} long: {_tally(kinds)}",
-            f"failures that clients saw: {_tally(ledger.setbacks)}",
-            f"read back and continued: {_tally(ledger.audited)}",
-            *self.notes,
-        ]
-        for violations in ledger.violations.values():
-            lines += [f"BROKEN {len(violations):,} times: {violations[0].promise}", *(f"  {v}" for v in violations[:3])]
-        return "\n".join(lines if ledger.violations else [*lines, "No promise was broken."])
-
-
-def _tally(counts: Counter[str]) -> str:
-    return ", ".join(f"{number:,} {name}" for name, number in counts.most_common()) or "none"

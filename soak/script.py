@@ -1,5 +1,6 @@
 """What clients and engines say. An answer holds a digest of all that the engine heard, so it proves the history."""
 
+import json
 import re
 from collections.abc import Iterable
 from hashlib import sha256
@@ -7,12 +8,33 @@ from typing import NamedTuple
 
 MODEL = "soak"
 TENANTS = ("tenant-a", "tenant-b", "tenant-c", "tenant-d")
-TENANT_MARK = re.compile(rb"tenant-[a-z]")
+QUIET, GREEDY, CAPPED, METERED = "tenant-quiet", "tenant-greedy", "tenant-capped", "tenant-metered"
+TENANT_MARK = re.compile(rb"tenant-[a-z]+")
+USAGE = {"prompt_tokens": 10, "completion_tokens": 5}
 
 
 class Passage(NamedTuple):
     role: str
     text: str
+
+
+class Order(NamedTuple):
+    """Asks the model to call its tool for an invoice, and then to quote every result that it has been given."""
+
+    tenant: str
+    invoice: str
+    tool_seconds: float = 0
+    engine_seconds: float = 0
+    """This and `engine_fails` are about the answer that follows the tool's result."""
+    engine_fails: bool = False
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def in_text(cls, text: str) -> "Order | None":
+        return cls(*json.loads(text)) if text.startswith("[") else None
 
 
 def question(tenant: str, serial: int, words: int = 1, pause: float = 0, padding: str = "") -> Passage:

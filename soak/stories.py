@@ -2,15 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import count, takewhile
 
 from soak import audit, transports
 from soak.client import Client
 from soak.ledger import Conversation, Json, Turn, require, text_of
+from soak.part import Part
+from soak.payments import Payments
 from soak.script import MODEL, Passage, question
 from soak.streams import Socket
+from soak.tool_stories import tell_tool_story
 
 _TRANSPORTS = {"JSON": 40, "SSE": 28, "WebSocket": 17, "background": 15}
+_SDK_SHARE = 0.03
 _PAUSE_AFTER_SETBACK = 0.2
 _serials = count()
 
@@ -20,19 +26,30 @@ class Story:
         self.client, self.ledger, self.rng = client, client.ledger, client.rng
         self._goes_on = goes_on
         self._socket = Socket(client)
+        self._uses_sdk = self._sometimes(_SDK_SHARE)
 
-    async def tell(self) -> None:
+    async def tell(self, payments: Payments) -> None:
         plots: dict[Callable[[], Awaitable[None]], int] = {
             self._chain: 10,
             self._conversation: 4,
             self._replay: 3,
             self._unstored_chain: 1,
             self._left_running: 2,
+            self._long_background: 1,
+            partial(tell_tool_story, self.client, payments): 3,
         }
         try:
             await self.rng.choices(list(plots), list(plots.values()))[0]()
         finally:
             await self._socket.close()
+
+    async def visit(self, replica: Part) -> None:
+        """One turn of each kind at once. All go to this replica."""
+        story = Story(replace(self.client, replicas=[replica]), self._goes_on)
+        try:
+            await asyncio.gather(*(story._take(story._new_turn(), transport) for transport in _TRANSPORTS))
+        finally:
+            await story._socket.close()
 
     def _sometimes(self, share: float) -> bool:
         return self.rng.random() < share
@@ -42,7 +59,7 @@ class Story:
 
     def _new_turn(self, parent: Turn | None = None, before: list[Passage] | None = None, stored: bool = True) -> Turn:
         rng, tenant = self.rng, self.client.tenant
-        pause = rng.choice((0.01, 0.05)) if self._sometimes(0.15) else 0
+        pause = rng.choice((0.2,) if self._uses_sdk else (0.01, 0.05)) if self._sometimes(0.15) else 0
         padding = rng.randbytes(1500).hex() if self._sometimes(0.1 if stored else 0.5) else ""
         asked = question(tenant, next(_serials), rng.randint(0, 6), pause, padding)
         # The long ones are stored once for a whole tree.
@@ -56,7 +73,9 @@ class Story:
         client, body = self.client, _body(turn) | fields
         most = self.rng.randint(1, 8) if self._sometimes(0.4 if transport == "background" else 0.05) else None
         if transport == "JSON":
-            response = await transports.plain(client, body)
+            response = await transports.plain(client, turn, body)
+        elif transport == "SDK":
+            response = await transports.retried(client, turn, body)
         elif transport == "background":
             response = await transports.background(client, turn, body, most)
         else:
@@ -71,6 +90,8 @@ class Story:
     async def _take(self, turn: Turn, transport: str = "", **fields: object) -> bool:
         """Whether the turn was acknowledged."""
         names = [name for name in _TRANSPORTS if turn.stored or name != "background"]
+        if self._uses_sdk and turn.stored:
+            transport = transport or "SDK"
         transport = transport or self.rng.choices(names, [_TRANSPORTS[name] for name in names])[0]
         if response := await self._send(turn, transport, **fields):
             turn.observe(response)
@@ -117,9 +138,10 @@ class Story:
                 await self._take(turns[0], conversation=conversation.id)
             else:
                 await self._race(conversation, *turns)
-            if not all(turn.is_finished for turn in turns):
+            conversation.failed += [turn for turn in turns if turn.reported_failed]
+            if any(turn.is_in_doubt for turn in turns):
                 return  # It may yet land, so nothing after it could be predicted. The audit settles it.
-            if len(turns) > 1:
+            if len(turns) > 1 or conversation.failed:
                 conversation.observe(await self.client.listed(f"/conversations/{conversation.id}/items"))
             else:
                 conversation.passages += turns[0].exchange() if turns[0].status == "completed" else []
@@ -156,6 +178,13 @@ class Story:
         for _ in self._steps(16):
             if not await self._take(turn := self._new_turn(turn, stored=False), "WebSocket"):
                 return
+
+    async def _long_background(self) -> None:
+        """So that some are always running when a fault strikes."""
+        tenant = self.client.tenant
+        turns = [Turn(tenant, question(tenant, next(_serials), words=8, pause=0.1)) for _ in range(3)]
+        self.ledger.turns += turns
+        await asyncio.gather(*(self._take(turn, "background") for turn in turns))
 
     async def _left_running(self) -> None:
         """Nobody looks at this background turn again before the audit."""

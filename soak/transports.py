@@ -1,16 +1,20 @@
-"""The four ways to take a turn. Each returns the Response that the client was promised, or None."""
+"""The ways to take a turn. Each returns the Response that the client was promised, or None."""
 
-from contextlib import suppress
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from soak.client import Client, Setback
-from soak.ledger import UNFINISHED, Json, Turn, require
+from soak.client import FINISHES, Client, Failure, Refused, Setback
+from soak.ledger import UNFINISHED, Json, Turn, Violation, require
+from soak.script import pause_for
+from soak.sdk import sdk_of
 from soak.streams import Socket, ending_of, read_sse
+from soak.timeline import PAUSE
 
-_FINISHES = "no background turn stays unfinished"
 
-
-async def plain(client: Client, body: Json) -> Json | None:
-    with suppress(Setback):
+async def plain(client: Client, turn: Turn, body: Json) -> Json | None:
+    with _noting_failure(turn):
         response: Json = await client.call("POST", "/responses", body)
         require(response["status"] == "completed", "a turn that is left alone completes or fails", response)
         return response
@@ -21,7 +25,7 @@ async def streamed(client: Client, turn: Turn, body: Json, socket: Socket | None
     """Over `socket`, or else as SSE. The client hangs up once it has `most` events."""
     events: list[Json] = []
     ended = False
-    with suppress(Setback):
+    with _noting_failure(turn):
         if socket:
             ended = await socket.read(body, events, most)
         else:
@@ -31,17 +35,29 @@ async def streamed(client: Client, turn: Turn, body: Json, socket: Socket | None
         return None
     response = ending_of(events)
     if response["status"] == "failed":
-        client.setback("response.failed")
+        client.failed(response)
+        turn.reported_failed = True
         return None
     require(response["status"] == "completed", "a turn that is left alone completes or fails", response)
     return response
 
 
 async def background(client: Client, turn: Turn, body: Json, most: int | None) -> Json | None:
+    started = time.monotonic()
+    response = await _background(client, turn, body, most)
+    if response and response["status"] == "failed":
+        client.failed(response)
+        # A pause outlasts the soak's short deadline for a first token, but it must not be taken for a lost replica.
+        is_excused = client.ledger.timeline.since(started) != {PAUSE} or "engine" in response["error"]["message"]
+        require(is_excused, "background turns outlast a pause of both replicas", response["id"], response["error"])
+    return response
+
+
+async def _background(client: Client, turn: Turn, body: Json, most: int | None) -> Json | None:
     """It is polled, streamed or resumed through any replica, and sometimes cancelled."""
     rng, events = client.rng, list[Json]()
     body = body | {"background": True}
-    with suppress(Setback):
+    with _noting_failure(turn):
         if rng.random() < 0.5:
             turn.observe(await client.call("POST", "/responses", body))
         else:
@@ -56,7 +72,7 @@ async def background(client: Client, turn: Turn, body: Json, most: int | None) -
         require(turn.is_finished, "a cancel ends the turn", turn.id, turn.status)
         client.ledger.deeds["cancels"] += 1
     if not events and rng.random() < 0.5:
-        return await poll(client, turn)
+        return await client.finished(turn.id, turn.observe)
     await _resume(client, path, events)
     if rng.random() < 0.2:
         await _resume(client, path, again := list[Json]())
@@ -64,14 +80,38 @@ async def background(client: Client, turn: Turn, body: Json, most: int | None) -
     return ending_of(events)
 
 
-async def poll(client: Client, turn: Turn) -> Json:
-    async def look() -> Json:
-        turn.observe(response := await client.call("GET", f"/responses/{turn.id}"))
-        if response["status"] in UNFINISHED:
-            raise Setback(response["status"])
-        return dict(response)
+async def retried(client: Client, turn: Turn, body: Json) -> Json | None:
+    """Through the SDK, under an `Idempotency-Key`. It times out on a slow turn, and may repeat a finished one."""
+    rng, key = client.rng, secrets.token_hex(16)
+    body = body | {"stream": rng.random() < 0.4}
+    async with sdk_of(client) as sdk:
+        try:
+            response = await sdk.create(body, key, impatient=pause_for(turn.asked) > 0)
+        except Setback:
+            return None
+        if response["status"] != "completed":
+            return None
+        turn.observe(response)
+        with suppress(Setback):
+            if rng.random() < 0.2:
+                again = await sdk.create(body, key)
+                require(again["id"] == turn.id, "a repeat gets the first one's response", turn.id, again["id"])
+                turn.observe(again)
+                client.ledger.deeds["repeats of a turn"] += 1
+            if rng.random() < 0.05:
+                with suppress(Refused):
+                    other = await sdk.create(body | {"instructions": "Another."}, key)
+                    raise Violation("another body under a key is refused", (turn.id, other["id"]))
+    return response
 
-    return await client.persist(look, _FINISHES, str(turn.id))
+
+@contextmanager
+def _noting_failure(turn: Turn) -> Iterator[None]:
+    """Ends the block at a setback."""
+    try:
+        yield
+    except Setback as setback:
+        turn.reported_failed = isinstance(setback, Failure)
 
 
 async def _resume(client: Client, path: str, events: list[Json]) -> None:
@@ -81,7 +121,7 @@ async def _resume(client: Client, path: str, events: list[Json]) -> None:
         await _follow(client, f"{path}?stream=true{position}", None, events)
 
     if not events or events[-1].get("response", {}).get("status", "queued") in UNFINISHED:
-        await client.persist(attempt, _FINISHES, path)
+        await client.persist(attempt, FINISHES, path)
 
 
 async def _follow(client: Client, path: str, body: Json | None, events: list[Json], most: int | None = None) -> None:
