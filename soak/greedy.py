@@ -17,6 +17,8 @@ from soak.part import Part
 from soak.script import GREEDY, MODEL, question
 
 _SENDERS = 16
+_STREAM_SENDERS = 128
+"""More, since a stream opens only with its first token."""
 _REFUSALS_ENOUGH = 16
 _BODIES = 24
 _BODY_BYTES = 16 * MIB
@@ -43,7 +45,7 @@ class Greedy:
             await asyncio.gather(*(self._cancel(started) for _ in range(_SENDERS)))
         self._client.ledger.deeds["floods"] += 1
 
-    async def _fill(self, client: Client, take: Callable[[], Awaitable[object]]) -> None:
+    async def _fill(self, client: Client, take: Callable[[], Awaitable[object]], senders: int) -> None:
         """Takes places until it is refused or a fault is in the way, and then lets the quiet team try."""
         tries, failures = iter(range(self._places * 5 // 4)), 0
 
@@ -55,7 +57,7 @@ class Greedy:
                 except Setback:
                     failures += 1
 
-        await asyncio.gather(*(send() for _ in range(_SENDERS)))
+        await asyncio.gather(*(send() for _ in range(senders)))
         await self._visit(client.replica())
 
     async def _turns(self, client: Client, started: list[str]) -> None:
@@ -67,7 +69,7 @@ class Greedy:
             await self._fill_with_streams(client, "GET", f"{started[0]}?stream=true")
 
     async def _queue(self, client: Client, started: list[str]) -> None:
-        await self._fill(client, lambda: _start(client, started))
+        await self._fill(client, lambda: _start(client, started), _SENDERS)
 
     async def _fill_with_streams(self, client: Client, method: str, path: str, body: Json | None = None) -> None:
         """It never reads them."""
@@ -76,7 +78,7 @@ class Greedy:
             held.callback((await client.open(method, path, body)).close)
 
         with ExitStack() as held:
-            await self._fill(client, hold)
+            await self._fill(client, hold, _STREAM_SENDERS)
 
     async def _cancel(self, started: list[str]) -> None:
         while started:

@@ -23,7 +23,6 @@ from soak.stories import Story
 from soak.tool_stories import PLOTS, tell_tool_story
 
 _QUIET_USERS = 2
-_SECONDS_BETWEEN_FLOODS = 3
 _EXPECTED_LOG = re.compile(r'"level":"warning"|"message":"The store does not answer')
 
 
@@ -127,7 +126,7 @@ class Run:
                     return max(early or [readings[0][1]])
                 with self._recording():
                     await greedy.flood(flood, replica)
-                await asyncio.sleep(_SECONDS_BETWEEN_FLOODS)
+                await asyncio.sleep(min(self._turns / 10_000, 6))  # So that floods do not dominate a long run.
             if is_last_life:
                 readings.append((self._progress(), await levels.level_of(survivor, cluster.redis)))
 

@@ -36,7 +36,7 @@ class Story:
             self._unstored_chain: 1,
             self._left_running: 2,
             self._long_background: 1,
-            partial(tell_tool_story, self.client, payments): 3,
+            partial(tell_tool_story, self.client, payments): 2,
         }
         try:
             await self.rng.choices(list(plots), list(plots.values()))[0]()
