@@ -32,7 +32,7 @@ type Flood = Callable[[Client, list[str]], Awaitable[None]]
 class Greedy:
     def __init__(self, client: Client, places: int, visit: Callable[[Part], Awaitable[None]]) -> None:
         self._client, self._places, self._visit = client, places, visit
-        self.floods: tuple[Flood, ...] = (self._turns, self._bodies, self._readers, self._queue)
+        self.floods: tuple[Flood, ...] = (self._turns, self.bodies, self._readers, self._queue)
 
     async def flood(self, flood: Flood, replica: Part) -> None:
         """It has connections of its own, since it leaves most of them broken."""
@@ -85,7 +85,7 @@ class Greedy:
             path = started.pop()
             require(await self._client.find("POST", f"{path}/cancel"), "an acknowledged turn can be read", path)
 
-    async def _bodies(self, client: Client, started: list[str]) -> None:
+    async def bodies(self, client: Client, started: list[str]) -> None:
         """More at once than the replica has memory for. Most are compressed."""
 
         async def send(compressed: bool) -> None:

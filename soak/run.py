@@ -16,8 +16,9 @@ from soak.audit import audit
 from soak.client import Client
 from soak.cluster import MAX_MEMORY, MIB, Cluster
 from soak.faults import Fault, inflict, plan
-from soak.greedy import Greedy
+from soak.greedy import Flood, Greedy
 from soak.ledger import Ledger, Violation, require
+from soak.part import Part
 from soak.script import CAPPED, GREEDY, METERED, QUIET, TENANTS
 from soak.stories import Story
 from soak.tool_stories import PLOTS, tell_tool_story
@@ -82,8 +83,12 @@ class Run:
             with self._recording():
                 await tell_tool_story(client_of(TENANTS[0]), self._cluster.payments, plot)
         for flood in greedy.floods:
-            with self._recording():
-                await greedy.flood(flood, self._cluster.replicas[1])
+            await self._flood(greedy, flood, self._cluster.survivor)
+
+    async def _flood(self, greedy: Greedy, flood: Flood, replica: Part) -> None:
+        # What an allocator keeps after large bodies varies by more than a leak would add, so the survivor gets none.
+        with self._recording():
+            await greedy.flood(flood, self._cluster.replicas[1] if flood == greedy.bodies else replica)
 
     async def _traffic(self, http: aiohttp.ClientSession, greedy: Greedy) -> levels.Level:
         """Returns the survivor's level under load. Long faults can make a run many times the turns asked for."""
@@ -124,8 +129,7 @@ class Run:
                 if readings and not is_due():
                     early = [level for progress, level in readings if progress <= self._progress() / 2]
                     return max(early or [readings[0][1]])
-                with self._recording():
-                    await greedy.flood(flood, replica)
+                await self._flood(greedy, flood, replica)
                 await asyncio.sleep(min(self._turns / 10_000, 6))  # So that floods do not dominate a long run.
             if is_last_life:
                 readings.append((self._progress(), await levels.level_of(survivor, cluster.redis)))
