@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, TypeVar
 
 import aiohttp
-from msgspec import json
+from msgspec import DecodeError, json
 
 from soak.cluster import key_of
 from soak.ledger import UNFINISHED, Json, Ledger, Violation, passages_in, require
@@ -87,7 +87,10 @@ class Client:
     def read(self, document: bytes) -> Any:
         marks = set(TENANT_MARK.findall(document))
         require(marks <= {self.tenant.encode()}, "no tenant sees another's text", self.tenant, document)
-        return json.decode(document)
+        try:
+            return json.decode(document)
+        except DecodeError:
+            raise Violation("a reply is JSON", document) from None
 
     @asynccontextmanager
     async def _talking(self, *about: str) -> AsyncIterator[Part]:

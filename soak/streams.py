@@ -33,6 +33,8 @@ async def read_sse(client: Client, path: str, body: Json | None, events: list[Js
             *frames, pending = (pending + data).split(b"\n\n")
             for frame in frames:
                 require(not dones, _ONE_ENDING, "after [DONE]", frame)
+                if frame.startswith(b":"):  # A comment, which keeps the connection open.
+                    continue
                 if frame == b"data: [DONE]":
                     dones += 1
                     continue
