@@ -1,5 +1,6 @@
 """The chains and conversations that this worker has translated lately."""
 
+from functools import partial
 from itertools import islice
 
 from msgspec import Struct
@@ -8,7 +9,6 @@ from proxy.bounds.cache import Cache, CacheSection
 from proxy.history.loaded import LoadedHistory
 
 _MOST_STOPS = 16
-_COPIES = 3  # The items, the entries and the encoded messages.
 _ROW_OVERHEAD = 1024
 
 
@@ -18,13 +18,13 @@ class CachedTree(Struct):
     version: str = ""
     histories: dict[str, LoadedHistory] = {}
     size: int = 0
+    copy_size: int = 0
+    """What one further copy of all its messages takes."""
+    copies: int = 0
 
     def stops_for(self, start: str) -> list[str]:
         """The rows at which a walk from `start` can stop, because what comes before them is cached."""
         return [start] if start in self.histories else list(islice(reversed(self.histories), _MOST_STOPS))
-
-    def is_newest(self, key: str) -> bool:
-        return next(reversed(self.histories)) == key
 
 
 class HistoryCache:
@@ -37,8 +37,22 @@ class HistoryCache:
         """The partition's tree, or an empty one."""
         return self._trees.get(partition) or CachedTree()
 
-    def add(self, partition: str, tree: CachedTree, history: LoadedHistory, new_bytes: int) -> None:
-        """Adds a history to a tree. `new_bytes` is what it does not share with those that are there."""
+    def add(self, partition: str, tree: CachedTree, history: LoadedHistory, parent: LoadedHistory) -> None:
+        """Adds a history to a tree that holds its `parent`, if it has one. It counts for what it does not share."""
+        transcript, earlier = history.transcript, parent.transcript
         tree.histories[history.key] = history
-        tree.size += _COPIES * new_bytes + _ROW_OVERHEAD
-        self._trees.put(partition, tree, tree.size)
+        tree.size += transcript.footprint + len(history.last_output) + _ROW_OVERHEAD
+        tree.copy_size += transcript.copy_size
+        if transcript.continues(earlier):
+            tree.size -= earlier.footprint
+            tree.copy_size -= earlier.copy_size
+        transcript.folds.on_growth = partial(self._count_copies, partition)
+        self._put(partition, tree, transcript.folds.copies)
+
+    def _count_copies(self, partition: str, copies: int) -> None:
+        if tree := self._trees.get(partition):
+            self._put(partition, tree, copies)
+
+    def _put(self, partition: str, tree: CachedTree, copies: int) -> None:
+        tree.copies = max(tree.copies, copies)
+        self._trees.put(partition, tree, tree.size + tree.copies * tree.copy_size)

@@ -1,20 +1,26 @@
 """Adds a request's input to what came before it, a batch at a time so that other requests are not kept waiting."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import aclosing
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from proxy.bounds.memory import reserve
 from proxy.history.item_reader import BATCH, ItemReader
 from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
+from proxy.history.references import referenced_items
 from proxy.history.replays import ReplayCache
 from proxy.settings import MIB, LiveSettings
 from proxy.store.records import CompressedPrefix
 from proxy.translation.entries import Entry
+from proxy.translation.footprint import parsed_size
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.wire.codec import decode, encode, parse_json, split_array
-from proxy.wire.errors import invalid
+from proxy.wire.errors import invalid, quoted
+from proxy.wire.items import fill_type
 
 
 class TurnInput(Struct, frozen=True):
@@ -27,6 +33,8 @@ class TurnInput(Struct, frozen=True):
     entries: list[Entry] = []
     """The entries that were translated for this request, and not found in a cache."""
     compressed_prefix: CompressedPrefix | None = None
+    size: int = 0
+    """The bytes of the history with the input added. Only a turn that will compact them may have too many."""
 
 
 class InputReader:
@@ -37,22 +45,48 @@ class InputReader:
         self._replays = replays
         self._settings = settings
 
-    async def turn_input(self, tenant: str, history: LoadedHistory, sent: bytes) -> TurnInput:
-        """Adds a request's `input`, which is still encoded, to the history that it follows."""
-        check_history_size(history.size + len(sent), self._settings.current)
+    async def turn_input(
+        self, tenant: str, history: LoadedHistory, sent: bytes, *, compacts: bool = False
+    ) -> TurnInput:
+        """Adds a request's `input`, which is still encoded, to the history that it follows.
+
+        A turn that `compacts` may follow a history that is over the limit, and so may one whose input asks for that.
+        """
+        settings = self._settings.current
         if sent.startswith(b'"'):
             sent = b'[{"type":"message","role":"user","content":%b}]' % sent
+        may_shrink = compacts or b'"compaction' in sent
+        if not may_shrink:
+            check_history_size(history.size + len(sent), settings)
         if history is NO_HISTORY:
-            return await self._read(tenant, None, sent, "input")
-        last_output = await self._reader.stored_entries(tenant, decode(history.last_output))
-        return await self._read(tenant, history.transcript, sent, "input", last_output)
+            given = await self._read(tenant, None, sent, "input")
+        else:
+            past = history.transcript
+            await reserve(past.footprint + past.prompt_size + parsed_size(history.last_output))
+            last_output = await self._reader.stored_entries(tenant, decode(history.last_output))
+            counted = 0 if may_shrink else history.size
+            given = await self._read(tenant, past, sent, "input", last_output, counted)
+        transcript = given.transcript.in_conversation(given.entries) if history.conversation else given.transcript
+        if (size := history.size + len(given.items)) > settings.max_history:
+            size = history.size_with(given.items, transcript)
+            check_history_size(
+                min(size, len(given.items)) if compacts or transcript.wants_compaction else size, settings
+            )
+        return replace(given, transcript=transcript, size=size)
 
     async def conversation_items(self, tenant: str, sent: bytes) -> bytes:
         """Items to be stored outside a turn, each checked as a turn would. Their pairing can only be checked later."""
+        check_history_size(len(sent), self._settings.current, "items")
         return (await self._read(tenant, EMPTY_TRANSCRIPT, sent, "items")).items
 
     async def _read(
-        self, tenant: str, past: Transcript | None, sent: bytes, param: str, between: Sequence[Entry] = ()
+        self,
+        tenant: str,
+        past: Transcript | None,
+        sent: bytes,
+        param: str,
+        between: Sequence[Entry] = (),
+        past_size: int = 0,
     ) -> TurnInput:
         """With no `past`, the input may be a replay. `between` comes after the past, and before the input."""
         max_items = self._settings.current.max_items
@@ -64,16 +98,20 @@ class InputReader:
         if known + len(raw_items) > max_items:
             raise invalid(param, f"'{param}' has more than {max_items} items.", "too_many_items")
 
-        resolved, entries = False, []
-        for start, end in _batches(raw_items):
+        resolved, entries, start = False, [], 0
+        while start < len(raw_items):
             if start or len(sent) > MIB:
                 await asyncio.sleep(0)
+            end = _batch_end(raw_items, start)
             items: list[Any] = parse_json(encode(raw_items[start:end]), param)
-            if await self._reader.resolve(tenant, items, param, known + start):
-                raw_items[start:end], resolved = [Raw(encode(item)) for item in items], True
+            if "item_reference" in list(map(fill_type, items)) and not resolved:
+                await self._resolve(tenant, raw_items, start, param, known, past_size + len(sent))
+                resolved = True
+                continue
             batch = await self._reader.entries(tenant, items, param, known + start)
             transcript, between = transcript.extend([*between, *batch]), ()
             entries += batch
+            start = end
         transcript = transcript.extend(between)
 
         if resolved:
@@ -87,11 +125,43 @@ class InputReader:
             self._replays.keep(tenant, sent, known + len(raw_items), transcript, compressed_prefix, prefix)
         return TurnInput(transcript, sent, entries, compressed_prefix)
 
+    async def _resolve(
+        self, tenant: str, raw_items: list[Raw], start: int, param: str, first_index: int, size: int
+    ) -> None:
+        """Puts in the place of each reference from `start` on the item that it names.
 
-def _batches(raw_items: list[Raw]) -> Iterator[tuple[int, int]]:
-    start = size = 0
-    for end, item in enumerate(raw_items, 1):
-        size += len(item)
-        if end == len(raw_items) or end - start == BATCH or size > MIB:
-            yield start, end
-            start, size = end, 0
+        Each counts at its full size, on top of `size`, as soon as it is found and before any is copied.
+        """
+        places: dict[str, list[int]] = {}
+        names: dict[int, object] = {}
+        while start < len(raw_items):
+            end = _batch_end(raw_items, start)
+            for index, item in enumerate(parse_json(encode(raw_items[start:end]), param), start):
+                if fill_type(item) == "item_reference":
+                    names[index] = name = item.get("id")
+                    places.setdefault(name if isinstance(name, str) else "", []).append(index)
+            if (start := end) < len(raw_items):
+                await asyncio.sleep(0)
+        memory = 0
+        async with aclosing(referenced_items(self._reader.store.backend, tenant, places)) as found:
+            async for name, item in found:
+                size += sum(len(item) - len(raw_items[index]) for index in places[name])
+                check_history_size(size, self._settings.current, param)
+                await reserve(len(item))
+                # Each copy is translated, and goes into the input that is stored and into the record.
+                memory += len(places[name]) * (parsed_size(item) + 2 * len(item))
+                for index in places[name]:
+                    raw_items[index] = Raw(item)
+                    del names[index]
+        for index, missing in names.items():
+            message = f"Item with id {quoted(missing)} not found. Items of a response with 'store: false' are not kept."
+            raise invalid(f"{param}[{first_index + index}].id", message, "item_not_found")
+        await reserve(memory)
+
+
+def _batch_end(raw_items: list[Raw], start: int) -> int:
+    size, last = 0, min(start + BATCH, len(raw_items))
+    for end in range(start + 1, last):
+        if (size := size + len(raw_items[end - 1])) > MIB:
+            return end
+    return last

@@ -1,11 +1,11 @@
-"""Turns items into entries. It first fetches what pure translation cannot: references, secrets and files' text."""
+"""Turns items into entries. It first fetches what pure translation cannot: secrets and files' text."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from proxy.bounds.holding import Holding
 from proxy.history.documents import DocumentReader
-from proxy.history.references import referenced_items
 from proxy.store.backend import StoreError
 from proxy.store.store import Store
 from proxy.tools.registry import ToolRegistry
@@ -14,8 +14,8 @@ from proxy.translation.hosted_items import HostedItem
 from proxy.translation.lowering import lower
 from proxy.wire import items as wire
 from proxy.wire.codec import Json, validate
-from proxy.wire.errors import invalid, quoted
 
+_CONTROL_TYPES = ("additional_tools", "configuration_update", "tool_search_output")
 BATCH = 500
 """Items handled between two chances for other requests to run."""
 
@@ -31,55 +31,55 @@ class ItemReader:
     """Validates items, whether sent or stored, and turns them into entries."""
 
     def __init__(self, store: Store, documents: DocumentReader, registry: ToolRegistry) -> None:
-        self._store = store
+        self.store = store
         self._documents = documents
         self._items = registry.items_adapter
+        self._hosted = tuple(registry.item_types)
 
-    async def resolve(self, tenant: str, items: list[Any], param: str, first_index: int) -> bool:
-        """Puts the item that each reference names in its place. Returns whether there were any."""
-        references = {
-            index: item.get("id") for index, item in enumerate(items) if wire.fill_type(item) == "item_reference"
-        }
-        if not references:
-            return False
-        found = await referenced_items(self._store.backend, tenant, set(map(str, references.values())))
-        for index, name in references.items():
-            if not isinstance(name, str) or name not in found:
-                message = (
-                    f"Item with id {quoted(name)} not found. Items of a response with 'store: false' are not kept."
-                )
-                raise invalid(f"{param}[{first_index + index}].id", message, "item_not_found")
-            items[index] = found[name]
-        return True
+    def is_hosted(self, kind: object) -> bool:
+        return kind in self._hosted
 
-    async def entries(self, tenant: str, items: Sequence[Any], param: str, first_index: int = 0) -> list[Entry]:
-        """The entries of items that a request sent at `param`, starting at `first_index`."""
+    def may_be_control(self, kind: object) -> bool:
+        """Whether an item of this `type` can give a control item."""
+        return kind in _CONTROL_TYPES or self.is_hosted(kind)
+
+    async def entries(
+        self, tenant: str, items: Sequence[Any], param: str, first_index: int = 0, held: Holding | None = None
+    ) -> list[Entry]:
+        """The entries of items that a request sent at `param`, starting at `first_index`.
+
+        The text of files is reserved in `held`, or else until the request ends.
+        """
         entries: list[Entry] = []
         for start in range(0, len(items), BATCH):
             if start:
                 await asyncio.sleep(0)
-            batch = await self._parse(tenant, items[start : start + BATCH], param, first_index + start)
+            batch = await self._parse(tenant, items[start : start + BATCH], param, first_index + start, held)
             for index, item in enumerate(batch, first_index + start):
                 entries += lower(item, f"{param}[{index}]")
         return entries
 
-    async def stored_entries(self, tenant: str, items: Sequence[Json | None]) -> list[Entry]:
+    async def stored_entries(
+        self, tenant: str, items: Sequence[Json | Entry | None], held: Holding | None = None
+    ) -> list[Entry]:
         """The entries of items that the gateway stored or made. None stands where something was deleted."""
         entries: list[Entry] = []
-        run: list[Json] = []
-        for item in items:
-            if item is not None:
-                wire.fill_type(item)
-                run.append(item)
-            elif run or not entries:
-                entries += [*await self.entries(tenant, run, "history"), Deletion()]
-                run = []
-        entries += await self.entries(tenant, run, "history")
+        whole = [item for item in items if isinstance(item, dict)]
+        for item in whole:
+            wire.fill_type(item)
+        parsed = iter(await self._parse(tenant, whole, "history", 0, held) if whole else ())
+        for part in items:
+            if isinstance(part, dict):
+                entries += lower(next(parsed), "history")
+            elif part is not None:
+                entries.append(part)
+            elif not entries or type(entries[-1]) is not Deletion:
+                entries.append(Deletion())
         mark_stored(entries)
         return entries
 
     async def _parse(
-        self, tenant: str, items: Sequence[Any], param: str, first_index: int
+        self, tenant: str, items: Sequence[Any], param: str, first_index: int, held: Holding | None
     ) -> list[wire.Item | HostedItem]:
         parsed = validate(self._items, items, param, first_index)
         sealed: list[tuple[wire.ReasoningItem | wire.Compaction, str]] = []
@@ -89,7 +89,7 @@ class ItemReader:
                     if type(part) is wire.FilePart:
                         field = "output" if isinstance(item, wire.ToolOutput) else "content"
                         place = f"{param}[{index}].{field}[{position}]"
-                        part.extracted = await self._documents.text_of(tenant, part, place)
+                        part.extracted = await self._documents.text_of(tenant, part, place, held)
             elif isinstance(item, wire.ReasoningItem | wire.Compaction) and item.encrypted_content:
                 sealed.append((item, item.encrypted_content))
         if sealed:
@@ -97,7 +97,7 @@ class ItemReader:
         return parsed
 
     async def _open(self, tenant: str, sealed: list[tuple[wire.ReasoningItem | wire.Compaction, str]]) -> None:
-        keyring, outage = self._store.keyring, None
+        keyring, outage = self.store.keyring, None
         try:
             await keyring.fetch_keys(blob for _, blob in sealed)
         except StoreError as error:

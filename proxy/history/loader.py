@@ -1,35 +1,30 @@
 """Loads chains and conversations.
 
-Each load is one walk in the store, back to the newest row that this worker has translated already.
+Each load walks the store back to the newest row that this worker has translated already, or to the newest compaction.
 """
 
-import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
+from proxy.bounds.holding import Holding
 from proxy.history.cache import CachedTree, HistoryCache
 from proxy.history.input import TurnInput
-from proxy.history.item_reader import BATCH, ItemReader, mark_stored
-from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
+from proxy.history.item_reader import ItemReader, mark_stored
+from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size, may_hold_compaction
+from proxy.history.scan import Cached, Scan
+from proxy.history.transcribing import Transcriber
 from proxy.settings import LiveSettings
-from proxy.store.backend import Ancestry
-from proxy.store.records import unpack
+from proxy.store.checkpoints import Checkpoints
+from proxy.store.conversations import Conversation
 from proxy.store.store import Store
-from proxy.store.turns import DELETED, DONE, Address, NewTurn, PackedTurn, newest_status, previous_not_found, status_of
-from proxy.translation.entries import Deletion, Entry
-from proxy.wire.codec import Json, decode
+from proxy.store.turns import DELETED, DONE, Address, NewTurn, PackedTurn, previous_not_found, status_of
+from proxy.translation.entries import CompactionTrigger
+from proxy.wire.codec import split_array
 from proxy.wire.errors import ApiError, invalid, quoted
 from proxy.wire.ids import locate
-
-
-class _ParsedItems(msgspec.Struct):
-    input: list[Json | None]
-    output: list[Json | None]
-    tokens: int = 0
-
-
-_parse_items = msgspec.json.Decoder(_ParsedItems, float_hook=float).decode
 
 
 class HistoryLoader:
@@ -37,6 +32,7 @@ class HistoryLoader:
 
     def __init__(self, store: Store, reader: ItemReader, cache: HistoryCache, settings: LiveSettings) -> None:
         self._store = store
+        self._checkpoints = Checkpoints(store.backend, settings)
         self._reader = reader
         self._cache = cache
         self._settings = settings
@@ -66,63 +62,100 @@ class HistoryLoader:
         found = await self._store.backend.walk(history.partition, history.key, [history.key])
         return bool(found.stop) and found.version == history.version
 
+    @contextmanager
+    def _scan(self, tenant: str, partition: str) -> Iterator[Scan]:
+        with Holding() as held:
+            scan = Scan(self._store.backend, self._checkpoints, self._reader, tenant, partition, held)
+            try:
+                yield scan
+            except ApiError as error:
+                # A history over the limit is loaded so that it can be compacted. If it cannot be, the limit is why.
+                if error.status == 413:
+                    check_history_size(scan.size, self._settings.current)
+                raise
+
     async def _load(self, tenant: str, partition: str, start: str) -> LoadedHistory | None:
         tree = self._cache.get(partition)
-        if (found := await self._store.turns.ancestry(partition, start, tree.stops_for(start), tree.version)) is None:
-            return None
-        if found.version != tree.version:
-            tree = CachedTree(found.version)
-        if newest_status(found) not in (None, DONE):
-            message = "The previous response is still running in the background. Wait for it to finish, or cancel it."
-            raise invalid("previous_response_id", message, "previous_response_not_finished")
-
-        # The walk may have passed a cached row that was not among its stops.
-        rows = found.rows
-        new_rows = next((index for index, (key, _) in enumerate(rows) if key in tree.histories), len(rows))
-        cached = tree.histories.get(rows[new_rows][0] if new_rows < len(rows) else found.stop, NO_HISTORY)
-        if not new_rows:
-            return cached
-        history = await self.extend(tenant, cached, partition, replace(found, rows=rows[:new_rows]))
-        self._cache.add(partition, tree, history, history.size - cached.size)
+        with self._scan(tenant, partition) as scan:
+            if not await scan.run(start, Cached(tree.version, tree.histories, tree.stops_for(start))):
+                return None
+            cached = tree.histories.get(scan.stop, NO_HISTORY)
+            if not scan.rows:
+                return cached
+            if (status := status_of(scan.rows[0].row)) == DELETED:
+                return None
+            if status != DONE:
+                message = (
+                    "The previous response is still running in the background. Wait for it to finish, or cancel it."
+                )
+                raise invalid("previous_response_id", message, "previous_response_not_finished")
+            if scan.version != tree.version or scan.lasting is not None:
+                tree = CachedTree(scan.version)  # After a compaction, what it replaced is not kept in memory either.
+            history = await self._translate(tenant, partition, cached, scan)
+        self._cache.add(partition, tree, history, cached)
         return history
+
+    async def _translate(self, tenant: str, partition: str, cached: LoadedHistory, scan: Scan) -> LoadedHistory:
+        """`cached` with what a scan found after it."""
+        key, row, _, _ = scan.rows[0]
+        tokens = next((scanned.record.tokens for scanned in scan.rows if scanned.record), 0)
+        with Holding() as held:
+            transcriber = Transcriber(self._reader, tenant, cached.transcript, held)
+            await transcriber.add_items(split_array(cached.last_output))
+            if scan.lasting is not None:
+                await transcriber.add_items(list(map(Raw, scan.lasting)))
+                transcriber.add_entry(CompactionTrigger())  # It stands for all that the summary replaces.
+            while scan.rows:
+                await transcriber.add_row(scan.rows[-1])
+                scan.free_oldest_row()
+            transcript = await transcriber.finish()
+        size = cached.size + scan.size
+        return LoadedHistory(
+            transcript, partition=partition, key=key, uses=row.uses, version=scan.version, size=size, tokens=tokens
+        )
+
+    async def uncached(self, tenant: str, partition: str, start: str) -> LoadedHistory | None:
+        """The history up to a row, even a deleted one. No cache is read or written. None if a row has been lost."""
+        with self._scan(tenant, partition) as scan:
+            return await self._translate(tenant, partition, NO_HISTORY, scan) if await scan.run(start) else None
+
+    async def lasting_items(self, tenant: str, history: LoadedHistory) -> list[bytes]:
+        """The items of a stored history that would outlast a compaction."""
+        if not (history.partition and history.key):
+            return []
+        with self._scan(tenant, history.partition) as scan:
+            scan.replace_all()
+            await scan.run(history.key)
+        return scan.lasting or []
+
+    async def size_with(self, tenant: str, conversation: Conversation, items: bytes) -> int:
+        """The size that a conversation would have with more items. Raises a 400 if that is over the limit."""
+        with self._scan(tenant, conversation.partition) as scan:
+            await scan.add_unstored(items)
+            await scan.run(conversation.newest)
+        check_history_size(scan.size, self._settings.current, "items")
+        return scan.size
 
     def remember(self, parent: LoadedHistory, turn_input: TurnInput, turn: NewTurn, packed: PackedTurn) -> None:
         """Caches a turn that has just been stored, so that the next one need not read it back."""
         partition = turn.address.partition
         if parent.key and (tree := self._cache.get(partition)).histories.get(parent.key) is parent:
+            if _may_compact(turn):
+                return  # Its next load drops what it replaced.
             mark_stored(turn_input.entries)
             history = parent.followed_by(turn, turn_input.transcript)
-            history = replace(history, key=turn.address.response, uses=packed.uses, size=parent.size + packed.size)
-            # The parent's size covers only one child's copy of it, so a fork pays for its own.
-            copied = 0 if tree.is_newest(parent.key) else parent.unencoded_size
-            self._cache.add(partition, tree, history, packed.size + copied)
+            self._cache.add(partition, tree, replace(history, key=turn.address.response, uses=packed.uses), parent)
 
-    async def extend(self, tenant: str, history: LoadedHistory, partition: str, later: Ancestry) -> LoadedHistory:
-        """`history` with the rows of `later` after it. No cache is read or written."""
-        transcript, size, tokens = history.transcript, history.size, 0
-        items: list[Json | None] = decode(history.last_output)
-        entries: list[Entry] = []
-        for _, row in reversed(later.rows):
-            if status_of(row) == DELETED:
-                items.append(None)
-            else:
-                document = unpack(row.data)
-                record, size = _parse_items(document), size + len(document)
-                items += record.input + record.output
-                tokens = record.tokens
-                check_history_size(size, self._settings.current)
-            if len(items) >= BATCH:
-                entries += await self._reader.stored_entries(tenant, items)
-                items = []
-                # A deletion makes the transcript start again, so from the first one on all is added at once.
-                if Deletion not in map(type, entries):
-                    transcript, entries = transcript.extend(entries), []
-                await asyncio.sleep(0)
-        transcript = transcript.extend(entries + await self._reader.stored_entries(tenant, items))
-        key, row = later.rows[0]
-        return LoadedHistory(
-            transcript, partition=partition, key=key, uses=row.uses, version=later.version, size=size, tokens=tokens
-        )
+    async def checkpoint(self, turn: NewTurn, *, in_conversation: bool) -> None:
+        """Stores the checkpoint of a stored turn that compacted its history. Otherwise its first load would."""
+        if turn.parent and _may_compact(turn):
+            address = turn.address
+            with suppress(ApiError), self._scan(address.tenant, address.partition) as scan:
+                await scan.run(address.items if in_conversation else address.response)
+
+
+def _may_compact(turn: NewTurn) -> bool:
+    return may_hold_compaction(turn.input) or may_hold_compaction(bytes(turn.response["output"]))
 
 
 def lost_items(conversation_id: str) -> ApiError:

@@ -9,7 +9,8 @@ import sys
 from contextlib import suppress
 
 MAX_PAGES = 1000
-MAX_MEMORY = 2 * 1024**3
+MAX_MEMORY = 384 * 1024**2
+MAX_TEXT = 32 * 1024**2
 
 
 class _Refused(Exception):
@@ -37,9 +38,11 @@ def main() -> int:
         text, code = extract(sys.stdin.buffer.read()), 0
     except _Refused as refusal:
         text, code = str(refusal), 1
+    except MemoryError:
+        text, code = f"reading it takes more than {MAX_MEMORY // 1024**2} MiB of memory", 1
     except Exception:
         text, code = "it is a damaged PDF", 1
-    sys.stdout.buffer.write(text.encode(errors="replace"))
+    sys.stdout.buffer.write(text[: MAX_TEXT + 1].encode(errors="replace")[: MAX_TEXT + 1])
     return code
 
 

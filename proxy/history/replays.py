@@ -1,5 +1,6 @@
 """Caches translated replays. A stateless agent's request is mostly its previous one, with a few items added."""
 
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ STRIDE = 4096
 """An input's key is a sample of the bytes before the last multiple of this in it, so no shorter input is cached."""
 _STRIDES_BACK = 1024
 _SAMPLE = 256
-_COPIES = 3  # The bytes as sent, the entries, and the encoded messages.
 
 type Key = tuple[str, int, bytes]
 
@@ -69,4 +69,14 @@ class ReplayCache:
                 self._seen.pop(before)
             before = prefix.key
         replay = Replay(memoryview(sent)[:end], length, transcript, compressed_prefix, key, before)
-        self._seen.put(key, replay, _COPIES * end)
+        self._put(replay, transcript.folds.copies)
+        transcript.folds.on_growth = partial(self._count_copies, key)
+
+    def _count_copies(self, key: Key, copies: int) -> None:
+        if replay := self._seen.get(key):
+            self._put(replay, copies)
+
+    def _put(self, replay: Replay, copies: int) -> None:
+        # The bytes are kept as they were sent, and compressed for the store, which at worst saves nothing.
+        size = 2 * len(replay.sent) + replay.transcript.footprint + copies * replay.transcript.copy_size
+        self._seen.put(replay.key, replay, size)

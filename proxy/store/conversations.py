@@ -8,25 +8,41 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from proxy.bounds.holding import Holding
+from proxy.bounds.keyed_lock import KeyedLock
 from proxy.settings import DAY, LiveSettings
 from proxy.store.backend import (
+    ANY,
     VERSION,
     Backend,
     Delete,
     Guard,
+    Increment,
     Put,
     Renew,
+    Row,
     SetState,
     Transaction,
     Write,
 )
+from proxy.store.item_rows import DELETED_ITEM, PIECE_ITEMS, RowItems, piece_key
+from proxy.store.reading import Walk, read_row
 from proxy.store.records import ItemsRecord, expiry, pack_value, unpack_value
-from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version, status_of
-from proxy.wire.codec import Json, decode, encode, split_array
+from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version
+from proxy.wire.codec import Json, decode, encode
 from proxy.wire.errors import not_found
 from proxy.wire.ids import locate, new_locator
 
 _UNTIL_DELETED = 36500 * DAY
+_LOGGED_DELETIONS = 48
+_UNKNOWN_SIZE = 2**40
+_TOMBSTONE_SIZE = 1024
+
+type _DeletionLog = list[tuple[str, str, int]]
+"""The data of a version row: for each of the latest deletions of an item, the version before, its row and position."""
+
+type Measure = Callable[["Conversation"], Awaitable[int]]
+"""Gives the size that a conversation will have after a write, or raises if that is too large."""
 
 
 class Conversation(NamedTuple):
@@ -37,6 +53,8 @@ class Conversation(NamedTuple):
     newest: str
     """The key of the last row of items, or nothing."""
     fields: Json
+    size: int = 0
+    """At least the bytes of its items in force, since a compaction or a deletion does not lower it. 0 if not known."""
 
 
 class Conversations:
@@ -46,6 +64,7 @@ class Conversations:
         self._backend = backend
         self._settings = settings
         self._turns = turns
+        self._deleting = KeyedLock()
 
     def _expiry(self) -> int:
         return expiry(self._settings.current.conversation_retention or _UNTIL_DELETED)
@@ -66,7 +85,10 @@ class Conversations:
                 Put(address.items, DONE, data=await pack_value(ItemsRecord(Raw(items)))),
                 Renew(address.items, expires),
             ]
-        await self._backend.apply(address.partition, Transaction([*writes, Renew(key, expires)], [Guard(key, None)]))
+        writes.append(Renew(key, expires))
+        if items:
+            writes.append(Increment(key, ItemsRecord(Raw(items)).size))
+        await self._backend.apply(address.partition, Transaction(writes, [Guard(key, None)]))
         return fields
 
     async def get(self, tenant: str, conversation_id: str) -> Conversation:
@@ -75,7 +97,7 @@ class Conversations:
             partition, key = address.partition, address.conversation
             (row,) = await self._backend.read([(partition, key)])
             if row:
-                return Conversation(partition, key, row.state, unpack_value(row.data, Json))
+                return Conversation(partition, key, row.state, unpack_value(row.data, Json), row.number)
         raise not_found("conversation", conversation_id)
 
     async def _retrying(self, conversation: Conversation, attempt: Callable[[Conversation], Awaitable[bool]]) -> None:
@@ -105,24 +127,35 @@ class Conversations:
         address: Address,
         items: ItemsRecord,
         commit: Callable[[Transaction], Awaitable[bool]],
+        measure: Measure | None = None,
     ) -> None:
-        """Adds a row of items. `commit` applies the transaction, with any of its own, or returns False to try again."""
+        """Adds a row of items. `commit` applies the transaction, with any of its own, or returns False to try again.
+
+        With `measure` the row is held to the limit on a history. It is called only when the row may be too much.
+        """
         key, expires = address.items, self._expiry()
 
         async def attempt(head: Conversation) -> bool:
             data = await pack_value(items if head.newest == conversation.newest else _without_compaction(items))
             writes = [Put(key, DONE, head.newest, data=data), SetState(head.key, key)]
             writes += [Renew(name, expires) for name in (key, head.key, VERSION)]
+            is_known = bool(head.size or not head.newest)
+            if measure and not (is_known and head.size + items.size <= self._settings.current.max_history):
+                writes.append(Increment(head.key, await measure(head) - head.size))
+            elif is_known:
+                writes.append(Increment(head.key, items.size))
             return await commit(Transaction(writes, [Guard(head.key, head.newest), Guard(key, None)]))
 
         await self._retrying(conversation, attempt)
 
-    async def add_items(self, conversation: Conversation, address: Address, items: bytes) -> None:
+    async def add_items(
+        self, conversation: Conversation, address: Address, items: bytes, measure: Measure | None = None
+    ) -> None:
         async def commit(transaction: Transaction) -> bool:
             applied = await self._backend.apply(address.partition, transaction)
-            return applied or await self._backend.read([(address.partition, address.items)]) != [None]
+            return applied or await self._backend.sizes([(address.partition, address.items)]) != [0]
 
-        await self.append(conversation, address, ItemsRecord(Raw(items)), commit)
+        await self.append(conversation, address, ItemsRecord(Raw(items)), commit, measure)
 
     async def add_turn(self, conversation: Conversation, turn: NewTurn) -> None:
         async def commit(transaction: Transaction) -> bool:
@@ -132,18 +165,51 @@ class Conversations:
 
     async def delete_item(self, conversation: Conversation, key: str, position: int) -> None:
         """Deletes one item. A null takes its place, since its neighbours' ids count positions."""
+
+        async def attempt(head: Conversation) -> bool:
+            with Holding() as held:
+                transaction = await self._item_deletion(head, key, position, held)
+                return transaction is None or await self._backend.apply(head.partition, transaction)
+
+        async with self._deleting[conversation.partition]:  # They would only undo one another's attempts.
+            await self._retrying(conversation, attempt)
+
+    async def _item_deletion(self, head: Conversation, key: str, position: int, held: Holding) -> Transaction | None:
+        """The transaction that deletes an item, or None if that is gone already."""
+        (version,) = await self._backend.read([(head.partition, VERSION)])
+        holder = key
         while True:
-            (row,) = await self._backend.read([(conversation.partition, key)])
-            if row is None or status_of(row) == DELETED:
-                return
-            record = unpack_value(row.data, ItemsRecord)
-            items = [*split_array(record.input), *split_array(record.output)]
-            items[position] = Raw(b"null")
-            data = await pack_value(ItemsRecord(Raw(encode(items))))
-            writes = [Put(key, new_state(DONE), row.parent, data=data), *new_version(self._version_expiry())]
-            transaction = Transaction(writes, [Guard(key, row.state)], even_when_full=True)
-            if await self._backend.apply(conversation.partition, transaction):
-                return
+            if (row := await read_row(self._backend, head.partition, holder, held)) is None:
+                return None
+            if position >= (items := await RowItems.read(row, held)).first:
+                break
+            holder = piece_key(key, position)
+        if (index := position - items.first) >= len(items.items) or items.items[index] == DELETED_ITEM:
+            return None
+        await held.grow(2 * items.size)
+        writes: list[Write] = []
+        if b'"compaction"' in bytes(items.items[index]):  # What it replaced counts again.
+            writes.append(Increment(head.key, _UNKNOWN_SIZE))
+        items.items[index] = DELETED_ITEM
+        parent, start, expires = row.parent, 0, self._version_expiry()
+        while items.is_large and start + PIECE_ITEMS < len(items.items):
+            piece, data = piece_key(key, start), await pack_value(items.record(start, start + PIECE_ITEMS))
+            writes += [Put(piece, DONE, parent, data=data), Renew(piece, expires)]
+            parent, start = piece, start + PIECE_ITEMS
+        writes.append(Put(holder, new_state(DONE), parent, data=await pack_value(items.record(start))))
+        log = [*_deletion_log(version), (version.state if version else "", key, position)][-_LOGGED_DELETIONS:]
+        writes += new_version(expires, await pack_value(log))
+        guards = [Guard(head.key, ANY), Guard(holder, row.state), Guard(VERSION, version.state if version else None)]
+        return Transaction(writes, guards, even_when_full=True)
+
+    async def deleted_between(self, partition: str, old: str, new: str) -> list[tuple[str, int]] | None:
+        """The row and position of each item that was deleted between two versions, or None if that is not known."""
+        (version,) = await self._backend.read([(partition, VERSION)])
+        log = _deletion_log(version)
+        versions = [*(before for before, _, _ in log), version.state if version else ""]
+        if old not in versions or new not in versions:
+            return None
+        return [(key, position) for _, key, position in log[versions.index(old) : versions.index(new)]]
 
     def _version_expiry(self) -> int:
         return max(self._expiry(), self._turns.expiry())
@@ -155,14 +221,25 @@ class Conversations:
         async def attempt(head: Conversation) -> bool:
             # The version row was to live as long as the conversation. It is made anew, with the tombstones' expiry.
             writes: list[Write] = [Delete(head.key), Delete(VERSION)]
-            for key, row in reversed((await self._backend.walk(head.partition, head.newest, ())).rows):
-                writes += [Delete(key), Put(key, DELETED, row.parent), Renew(key, expires)]
-            writes += new_version(expires)
-            transaction = Transaction(writes, [Guard(head.key, head.newest)], even_when_full=True)
-            applied = await self._backend.apply(head.partition, transaction)
+            guards, parents = [Guard(head.key, head.newest)], []
+            with Holding() as held:
+                with Walk(self._backend, head.partition, head.newest) as walk:
+                    async for key, row in walk:
+                        await held.grow(_TOMBSTONE_SIZE)
+                        parents.append((key, row.parent))
+                for key, parent in reversed(parents):
+                    writes += [Delete(key), Put(key, DELETED, parent), Renew(key, expires)]
+                writes += new_version(expires)
+                if parents:  # The deletion of an item may have cut a row into pieces that the walk did not see.
+                    guards.append(Guard(VERSION, walk.version or None))
+                applied = await self._backend.apply(head.partition, Transaction(writes, guards, even_when_full=True))
             return applied or await self._backend.read([(head.partition, head.key)]) == [None]
 
         await self._retrying(conversation, attempt)
+
+
+def _deletion_log(version: Row | None) -> _DeletionLog:
+    return unpack_value(version.data, list[tuple[str, str, int]]) if version and version.data else []
 
 
 def _without_compaction(items: ItemsRecord) -> ItemsRecord:

@@ -8,6 +8,7 @@ import msgspec
 import zstandard
 from msgspec import Raw, Struct
 
+from proxy.bounds.holding import Holding
 from proxy.store.backend import now_ms
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError
@@ -17,6 +18,7 @@ _PLAIN, _ZSTD = bytes([FORMAT_VERSION, 0]), bytes([FORMAT_VERSION, 1])
 _COMPRESS_FROM = 4096
 _BLOCK = 64 * 1024
 _THREAD_FROM = 1024 * 1024
+_LONGEST_HEADER = 18
 NO_ITEMS = Raw(b"[]")
 
 
@@ -27,6 +29,13 @@ class ItemsRecord(Struct):
     output: Raw = NO_ITEMS
     tokens: int = 0
     """How much of the model's context the turn ended with."""
+    first: int = 0
+    """In a piece of a conversation's row, the position of the first item."""
+
+    @property
+    def size(self) -> int:
+        """The bytes that count towards the limit on a history."""
+        return len(self.input) + len(self.output)
 
 
 class TurnRecord(ItemsRecord):
@@ -87,6 +96,40 @@ def unpack(data: bytes) -> bytes:
 
 def unpack_value[T](data: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(unpack(data), type=kind)
+
+
+def inflated_size(data: bytes) -> int:
+    """The length of the document in a stored value, which the headers of its frames give."""
+    if not data.startswith(_ZSTD):
+        return len(data)
+    size, at = 0, len(_ZSTD)
+    while at < len(data):
+        header = data[at : at + _LONGEST_HEADER]
+        size += zstandard.frame_content_size(header)
+        at += zstandard.frame_header_size(header)
+        is_last = False
+        while not is_last and at < len(data):  # A block's header is three bytes: RFC 8878, section 3.1.1.2.
+            block = int.from_bytes(data[at : at + 3], "little")
+            is_last, is_one_byte = bool(block & 1), block >> 1 & 3 == 1
+            at += 3 + (1 if is_one_byte else block >> 3)
+    return size
+
+
+async def inflate(data: bytes, held: Holding) -> bytes:
+    """The JSON document in a stored value. `held` grows by its length first."""
+    await held.grow(size := inflated_size(data))
+    if size < _THREAD_FROM or not data.startswith(_ZSTD):
+        return unpack(data)
+    return await asyncio.to_thread(_inflated, data, size)
+
+
+def _inflated(data: bytes, size: int) -> bytes:
+    with zstandard.ZstdDecompressor().stream_reader(memoryview(data)[2:], read_across_frames=True) as reader:
+        return reader.read(size)
+
+
+async def inflate_value[T](data: bytes, kind: type[T], held: Holding) -> T:
+    return msgspec.json.decode(await inflate(data, held), type=kind)
 
 
 def expiry(retention: float) -> int:

@@ -1,17 +1,18 @@
 """The rules for stored turns: one row each, holding its parent, with large fields shared within a partition."""
 
-from collections.abc import Sequence
 from hashlib import sha256
 from os import urandom
 from typing import NamedTuple
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from proxy.bounds.holding import Holding
+from proxy.bounds.memory import reserve
 from proxy.settings import DAY, LiveSettings
 from proxy.store.backend import (
     ANY,
     VERSION,
-    Ancestry,
     Backend,
     Delete,
     Guard,
@@ -23,16 +24,17 @@ from proxy.store.backend import (
     Transaction,
     Write,
 )
+from proxy.store.reading import read_row
 from proxy.store.records import (
     NO_ITEMS,
     CompressedPrefix,
     ItemsRecord,
     TurnRecord,
     expiry,
+    inflate,
+    inflate_value,
     pack,
     pack_value,
-    unpack,
-    unpack_value,
 )
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError, invalid, quoted
@@ -42,6 +44,8 @@ DONE, DELETED = "done", "deleted"
 _SHARE_FROM = 512
 _COPY_FROM = 4096
 _LOST = "lost"
+_RESERVE_FROM = 64 * 1024
+CHECKPOINT_KEYS = [f"k{slot:x}" for slot in range(16)]
 
 
 class Address(Struct, frozen=True):
@@ -119,11 +123,6 @@ def status_of(row: Row) -> str:
     return row.state.partition(" ")[0]
 
 
-def newest_status(walk: Ancestry) -> str | None:
-    """The status of the row that a walk started from, or None if that was a stop or is not there."""
-    return status_of(walk.rows[0][1]) if walk.rows else None
-
-
 def token_of(state: str) -> str:
     return state.partition(" ")[2]
 
@@ -133,9 +132,9 @@ def new_state(status: str) -> str:
     return f"{status} {urandom(8).hex()}"
 
 
-def new_version(expires: int) -> list[Write]:
-    """The writes that make every replica drop what it has cached of a partition."""
-    return [Put(VERSION, new_state("changed")), Renew(VERSION, expires)]
+def new_version(expires: int, log: bytes = b"") -> list[Write]:
+    """The writes that make every replica drop what it has cached of a partition, and that erase its checkpoints."""
+    return [Put(VERSION, new_state("changed"), data=log), Renew(VERSION, expires), *map(Delete, CHECKPOINT_KEYS)]
 
 
 def previous_not_found(response_id: str) -> ApiError:
@@ -162,8 +161,6 @@ class PackedTurn(Struct):
     writes: list[Write]
     """Writes the turn's own rows, and renews those that they use."""
     uses: str
-    size: int
-    """The size of the record before it was compressed."""
     shared: dict[str, Raw]
 
 
@@ -184,7 +181,8 @@ async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
         if isinstance(value := response[name], Raw) and len(value) >= _SHARE_FROM:
             shared[name] = key = f"t{sha256(value).hexdigest()[:32]}"
             texts[key], response[name] = value, None
-    record = TurnRecord(Raw(turn.input), output if isinstance(output, Raw) else NO_ITEMS, turn.tokens, response, shared)
+    items = output if isinstance(output, Raw) else NO_ITEMS
+    record = TurnRecord(Raw(turn.input), items, turn.tokens, response=response, shared=shared)
     address, document = turn.address, encode(record)
     copy: list[Write] = []
     if record.output is not NO_ITEMS and not turn.parent and len(turn.input) > max(_COPY_FROM, len(record.output)):
@@ -194,7 +192,7 @@ async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
         ]
     uses = " ".join([*texts, address.output] if copy else texts)
     row = Put(address.response, state, turn.parent, uses, await pack(document, turn.compressed_prefix))
-    return PackedTurn([row, *copy, Renew(address.response, expires)], uses, len(document), texts)
+    return PackedTurn([row, *copy, Renew(address.response, expires)], uses, texts)
 
 
 class Turns:
@@ -239,36 +237,31 @@ class Turns:
                 return None
             present = []
 
-    async def ancestry(self, partition: str, start: str, stops: Sequence[str], version: str) -> Ancestry | None:
-        """The rows from `start` back to the root, or to one of the `stops` that the caller has cached.
-
-        The stops count only while the partition is at `version`. Returns None if the start was deleted or an ancestor
-        is lost.
-        """
-        found = await self._backend.walk(partition, start, stops)
-        if found.stop and found.version != version:
-            found = await self._backend.walk(partition, start, ())
-        return found if found.is_whole and newest_status(found) != DELETED else None
-
     async def get(self, address: Address) -> StoredTurn | None:
-        (row,) = await self._backend.read([(address.partition, address.response)])
-        return await self.open(address.partition, row) if row else None
+        with Holding() as held:
+            row = await read_row(self._backend, address.partition, address.response, held)
+            return await self.open(address.partition, row) if row else None
 
     async def open(self, partition: str, row: Row) -> StoredTurn | None:
-        """The turn in a row, with its shared fields. Returns None if it was deleted or one of those is lost."""
+        """The turn in a row, with its shared fields. Returns None if it was deleted or one of those is lost.
+
+        A large one stays reserved until the request ends.
+        """
         if status_of(row) == DELETED:
             return None
-        record = unpack_value(row.data, TurnRecord)
-        response = record.response | {"output": record.output}
-        if status_of(row) != DONE:
-            response["status"] = status_of(row)
-        if record.shared:
-            texts = await self._backend.read([(partition, key) for key in record.shared.values()])
-            for name, text in zip(record.shared, texts, strict=True):
-                if text is None:
+        with Holding() as held:
+            record = await inflate_value(row.data, TurnRecord, held)
+            response = record.response | {"output": record.output}
+            if status_of(row) != DONE:
+                response["status"] = status_of(row)
+            for name, key in record.shared.items():
+                if (text := await read_row(self._backend, partition, key, held)) is None:
                     return None
-                response[name] = Raw(unpack(text.data))
-        return StoredTurn(row, response, bytes(record.input))
+                response[name] = Raw(await inflate(text.data, held))
+            size = held.size
+        if size > _RESERVE_FROM:
+            await reserve(2 * size)  # The input is copied here, and the rest when it is sent.
+        return StoredTurn(Row(row.state, parent=row.parent, uses=row.uses), response, bytes(record.input))
 
     async def delete(self, address: Address) -> bool:
         """Erases a turn, and returns whether it was there.
@@ -278,7 +271,9 @@ class Turns:
         partition, key = address.partition, address.response
         expires, tombstone = self.expiry(), new_state(DELETED)
         while True:
-            (row,) = await self._backend.read([(partition, key)])
+            with Holding() as held:
+                row = await read_row(self._backend, partition, key, held)
+                row = row and replace(row, data=b"")
             if row and status_of(row) == DELETED:
                 return row.state == tombstone and row.parent != _LOST  # True only for our own write, sent twice.
             writes: list[Write] = [Delete(address.log), Delete(address.restart)]

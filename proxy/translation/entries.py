@@ -69,7 +69,17 @@ class CompactionTrigger(Struct):
     """A request to compact the history before it."""
 
 
-class Summary(Struct):
+class SetAside(Struct):
+    """The place where a conversation's turn began to answer. Calls that have no result yet are other turns' calls.
+
+    They are left out of the prompt, and each comes back at the place of its result.
+    """
+
+    calls: list[ToolCall] = []
+    """Such calls from a history that a summary has replaced."""
+
+
+class Summary(Struct, omit_defaults=True):
     """A summary that replaces the entries before it.
 
     `rules` are the system messages that it keeps, and `request` is what the user had asked and not had answered. A
@@ -79,13 +89,22 @@ class Summary(Struct):
     text: str
     rules: list[str]
     request: list[Content]
+    waiting: list[ToolCall] = []
+    """Calls of a conversation's other turns whose results may yet come."""
 
 
-type Entry = Message | Reasoning | ToolCall | ToolResult | Deletion | ControlItem | CompactionTrigger | Summary
+type Entry = (
+    Message | Reasoning | ToolCall | ToolResult | Deletion | SetAside | ControlItem | CompactionTrigger | Summary
+)
 
 
 def from_assistant(entry: Entry) -> bool:
     return isinstance(entry, Reasoning | ToolCall) or (isinstance(entry, Message) and entry.role == "assistant")
+
+
+def ends_a_request(entry: Entry) -> bool:
+    """Whether a summary after it replaces the user's messages too. If none does, the client chose to keep those."""
+    return from_assistant(entry) or isinstance(entry, CompactionTrigger)
 
 
 def is_message_from(role: str, entry: Entry) -> bool:

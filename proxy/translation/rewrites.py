@@ -11,6 +11,7 @@ from proxy.translation.entries import (
     Deletion,
     Entry,
     Message,
+    SetAside,
     ToolCall,
     ToolResult,
     estimated_size,
@@ -97,7 +98,7 @@ def truncations(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 
 def _survives(entry: Entry, *, in_request: bool) -> bool:
     return (
-        isinstance(entry, Deletion)
+        isinstance(entry, Deletion | SetAside)
         or is_message_from("system", entry)
         or (in_request and is_message_from("user", entry))
     )
@@ -123,13 +124,13 @@ def _cut_points(entries: Sequence[Entry], request: int) -> list[int]:
 
 def as_text(entries: Sequence[Entry]) -> str:
     """The history as one plain document, which can be cut anywhere."""
-    lines = []
+    parts: list[str] = []  # Joined once, so that a long text is copied once.
     for entry in entries:
         match entry:
             case Message("user" | "assistant"):
-                lines.append(f"[{entry.role}]\n{joined(entry.pieces)}")
+                parts += ["\n\n", f"[{entry.role}]\n", joined(entry.pieces)]
             case ToolCall():
-                lines.append(f"[assistant calls {function_name(entry.tool)}]\n{entry.arguments}")
+                parts += ["\n\n", f"[assistant calls {function_name(entry.tool)}]\n", entry.arguments]
             case ToolResult():
-                lines.append(f"[result]\n{joined(entry.pieces)}")
-    return "\n\n".join(lines)
+                parts += ["\n\n", "[result]\n", joined(entry.pieces)]
+    return "".join(parts[1:])

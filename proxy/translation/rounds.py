@@ -4,8 +4,10 @@ Entries are first grouped into rounds. A round is one assistant message, the res
 that follows. No two neighbouring messages then share a role, and each call is followed by its result.
 """
 
+from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import Struct, field
 
@@ -15,6 +17,7 @@ from proxy.translation.entries import (
     Entry,
     Message,
     Reasoning,
+    SetAside,
     ToolCall,
     ToolKey,
     ToolResult,
@@ -31,6 +34,17 @@ class Pair(Struct):
     optional: bool
     results: list[ToolResult] = []
     last_result_at: int | None = None
+    batch: object = None
+    """Once the call has been set aside, something that only the calls of the same turn share."""
+    returns_at: int | None = None
+    """The position of the result at which a call that was set aside comes back."""
+
+
+type AsideCalls = Sequence[tuple[ToolCall, object]]
+"""Calls that have been set aside, each with its batch, oldest first."""
+
+_MOST_ASIDE = 256
+"""Calls that are carried from turn to turn. The result of an older one has the whole history paired again."""
 
 
 class Round(Struct):
@@ -68,6 +82,8 @@ class Grouping(Struct):
     """The id of a call with no output."""
     orphan_result_id: str | None = None
     has_orphan_results: bool = False
+    aside: AsideCalls = ()
+    """The calls that are set aside where the settled entries end."""
 
 
 class Pairing(Struct):
@@ -75,28 +91,60 @@ class Pairing(Struct):
 
     pairs: dict[int, Pair] = {}
     """Each call, by its position."""
+    aside: list[tuple[int, Pair]] = []
+    """The calls that were set aside, each after the position that it came from."""
+    returning: dict[int, Pair] = {}
+    """The calls that were set aside, by the position of their first result."""
     orphan_result_id: str | None = None
     """The id of an output with no call."""
     has_orphan_results: bool = False
     """Some output has no call among these entries, though a deletion may excuse it."""
 
+    def aside_at(self, position: int) -> AsideCalls:
+        """The calls from before `position` that are set aside, and have not come back by then."""
+        return [
+            (pair.call, pair.batch)
+            for origin, pair in self.aside
+            if origin < position and (pair.returns_at is None or pair.returns_at >= position)
+        ]
 
-def pair_up(entries: Sequence[Entry]) -> Pairing:
-    """Matches results to calls. Engines reuse ids, so a result goes to the oldest waiting call with its id."""
+
+def pair_up(entries: Sequence[Entry], aside: AsideCalls = ()) -> Pairing:
+    """Matches results to calls. `aside` has the calls that were set aside before these entries.
+
+    Engines reuse ids, so a result goes to the oldest waiting call with its id. Among calls that were set aside it goes
+    to the newest turn's, since an older one has probably been given up.
+    """
     pairing = Pairing()
-    waiting: dict[str, list[Pair]] = {}
+    waiting: dict[str, deque[Pair]] = {}
+    recent: list[tuple[int, Pair]] = []  # Since the last `SetAside` or `Deletion`.
+    stacks: dict[str, list[Pair]] = {}
     answered: dict[str, Pair] = {}
     after_gap = False
+
+    def set_aside(placed: list[tuple[int, Pair]]) -> None:
+        pairing.aside += placed
+        for _, batch in groupby((pair for _, pair in placed), attrgetter("batch")):
+            for pair in reversed(list(batch)):
+                stacks.setdefault(pair.call.call_id, []).append(pair)
+
+    if aside:
+        set_aside([(-1, Pair(call, False, batch=batch)) for call, batch in aside])
     for position, entry in enumerate(entries):
         if type(entry) is ToolCall:
             pair = pairing.pairs[position] = Pair(entry, entry.optional)
-            queue = waiting.setdefault(entry.call_id, [])
+            queue = waiting.setdefault(entry.call_id, deque())
             if queue and queue[-1].optional:
                 queue.clear()
             queue.append(pair)
+            recent.append((position, pair))
         elif type(entry) is ToolResult:
-            if waiting.get(entry.call_id):
-                answered[entry.call_id] = waiting[entry.call_id].pop(0)
+            ahead = waiting.get(entry.call_id)
+            if stacks.get(entry.call_id) and not (ahead and not ahead[-1].optional):
+                pair = answered[entry.call_id] = pairing.returning[position] = stacks[entry.call_id].pop()
+                pair.returns_at = position
+            elif ahead:
+                answered[entry.call_id] = ahead.popleft()
             if entry.call_id in answered:
                 answered[entry.call_id].results.append(entry)
                 answered[entry.call_id].last_result_at = position
@@ -104,25 +152,33 @@ def pair_up(entries: Sequence[Entry]) -> Pairing:
             pairing.has_orphan_results = True
             if pairing.orphan_result_id is None and not (after_gap and entry.stored):
                 pairing.orphan_result_id = entry.call_id
+        elif type(entry) is SetAside:
+            unanswered, batch = [(at, pair) for at, pair in recent if not (pair.results or pair.optional)], object()
+            for _, pair in unanswered:
+                pair.batch = batch
+                waiting.pop(pair.call.call_id, None)
+            set_aside([*unanswered, *((position, Pair(call, False, batch=object())) for call in entry.calls)])
+            recent = []
         elif type(entry) is Deletion:
             # The deletion may have taken the results of these calls, and the calls of results to come.
             after_gap = True
             answered.clear()
-            for pair in chain.from_iterable(waiting.values()):
+            for _, pair in recent:
                 pair.optional = True
+            recent = []
     return pairing
 
 
 def _is_in_assistant_message(entry: Entry, pair: Pair | None) -> bool:
     """Whether it goes into an assistant message. A call that was cut off and never answered does not."""
     if pair:
-        return bool(pair.results) or not pair.optional
+        return not pair.batch and (bool(pair.results) or not pair.optional)
     return isinstance(entry, Message | Reasoning)
 
 
-def group(entries: Sequence[Entry]) -> Grouping:
-    """Groups entries into rounds."""
-    pairing = pair_up(entries)
+def group(entries: Sequence[Entry], aside: AsideCalls = ()) -> Grouping:
+    """Groups entries into rounds. `aside` has the calls that were set aside before them."""
+    pairing = pair_up(entries, aside)
     grouping = Grouping(orphan_result_id=pairing.orphan_result_id, has_orphan_results=pairing.has_orphan_results)
     rounds = grouping.rounds
     assistant_open = False  # Whether the last round's assistant message can still grow.
@@ -135,19 +191,24 @@ def group(entries: Sequence[Entry]) -> Grouping:
             # A later system item stays where it is, as user text: hoisting it would rewrite the prefix.
             rounds[-1].add_user_content(entry.pieces)
             assistant_open = False
-        elif type(entry) is ToolResult and rounds[-1].pairs:
-            assistant_open = False
-        elif _is_in_assistant_message(entry, pair):
-            if not assistant_open:
-                if last_result < position:
+        elif (returning := pairing.returning.get(position)) or _is_in_assistant_message(entry, pair):
+            pair, last = pair or returning, rounds[-1]
+            is_sibling = returning and last.pairs and last.pairs[-1].batch is returning.batch and last.user is None
+            if not (assistant_open or is_sibling):
+                # A call with no result may yet be set aside, and its round with it.
+                if last_result < position and not (pair and not pair.results):
                     grouping.settled_rounds, grouping.settled_entries = len(rounds), position
                 rounds.append(Round())
-                assistant_open = True
+            assistant_open = not returning
             rounds[-1].add_assistant_part(pair or entry)
             if pair:
-                last_result = max(last_result, pair.last_result_at or len(entries))
+                last_result = max(last_result, len(entries) if pair.last_result_at is None else pair.last_result_at)
                 if not pair.results and grouping.unanswered_call_id is None:
                     grouping.unanswered_call_id = pair.call.call_id
+        elif type(entry) is ToolResult and rounds[-1].pairs:
+            assistant_open = False
+    if pairing.aside:
+        grouping.aside = pairing.aside_at(grouping.settled_entries)[-_MOST_ASIDE:]
     return grouping
 
 

@@ -1,14 +1,14 @@
 """The tools of a turn: which there are, what the engine calls them, and which of them `tool_choice` offers."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
+from types import EllipsisType
 
-from proxy.translation.entries import ControlItem, ToolKey, joined
+from proxy.translation.entries import ToolKey, joined
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
-from proxy.wire import items
 from proxy.wire import tools as wire
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import invalid, quoted
@@ -18,7 +18,7 @@ _LONGEST_NAME = 64
 _KEPT_OF_NAME = 55  # What is left beside a digest. The end of a name tells more than its start.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tool:
     """One function as the model is offered it. A `deferred` one is shown only once a tool search has found it."""
 
@@ -37,6 +37,20 @@ class Tool:
     def schema(self) -> Json:
         parameters = self.parameters or {"properties": {}}
         return parameters if parameters.get("type") == "object" else parameters | {"type": "object"}
+
+    @cached_property
+    def usual_name(self) -> str:
+        return function_name(self.key)
+
+    def declaration(self, name: str) -> Json:
+        """The tool as a chat request declares it under a function name."""
+        function: Json = {"name": name, "description": _description(name, self), "parameters": self.schema}
+        return {"type": "function", "function": function if self.strict is None else function | {"strict": self.strict}}
+
+    @cached_property
+    def encoded(self) -> bytes:
+        """Its declaration under its usual name. A history that gains tools in each turn encodes each once."""
+        return encode(self.declaration(self.usual_name))
 
 
 def _qualified(key: ToolKey) -> str:
@@ -87,50 +101,28 @@ def _description(name: str, tool: Tool) -> str:
     return tool.description if tool.key.name in name else joined([f"{tool.key.name}:", tool.description])
 
 
-def refers_to(reference: wire.ToolReference, key: ToolKey) -> bool:
-    if reference.type == "namespace":
-        return key.namespace == reference.name and key.kind in CLIENT_TOOL_KINDS
-    namespace = reference.server_label or reference.namespace
-    return reference.type == key.kind and reference.name in (None, key.name) and namespace in (None, key.namespace)
+type Selector = tuple[str, str | EllipsisType | None, str | EllipsisType]
+"""A kind, a namespace and a name that pick out some tools. `...` matches any."""
 
 
-def _select(reference: wire.ToolReference, keys: Iterable[ToolKey]) -> list[ToolKey]:
-    """The keys that a reference names. A bare name means the tool outside any namespace, if there is one."""
-    found = [key for key in keys if refers_to(reference, key)]
-    return [key for key in found if key.namespace is None] or found
+def selectors_of(key: ToolKey) -> list[Selector]:
+    """Each selector that picks a tool."""
+    kind, namespace, name = key
+    selectors: list[Selector] = [(kind, namespace, name), (kind, namespace, ...), (kind, ..., name), (kind, ..., ...)]
+    return [*selectors, ("namespace", namespace, ...)] if kind in CLIENT_TOOL_KINDS else selectors
 
 
-def current_tools(tools: Iterable[wire.RequestTool], control_items: Iterable[ControlItem]) -> list[Tool]:
-    """The request's tools, as the items of its history have changed them."""
-    known = {tool.key: tool for definition in tools for tool in functions_of(definition)}
-    removed: set[ToolKey] = set()
-
-    def add(definitions: Iterable[wire.ClientTool], *, load: bool = False) -> None:
-        for tool in (tool for definition in definitions for tool in functions_of(definition)):
-            known[tool.key] = replace(tool, deferred=False) if load else tool
-            removed.discard(tool.key)
-
-    def restore(reference: wire.ToolReference) -> None:
-        for key in _select(reference, known):
-            known[key] = replace(known[key], deferred=False)
-            removed.discard(key)
-
-    for control in control_items:
-        match control.item:
-            case items.AdditionalTools(tools=[*definitions]):
-                add(definitions)
-            case items.ToolSearchOutput(tools=[*definitions]):
-                add(definitions, load=True)
-            case items.ConfigurationUpdate(tools=items.ToolUpdate() as update):
-                if update.replace is not None:
-                    removed.update(known)
-                removed.update(key for reference in update.remove or () for key in _select(reference, known))
-                for entry in (*(update.replace or ()), *(update.add or ())):
-                    if entry.definition:
-                        add([entry.definition])
-                    elif entry.reference:
-                        restore(entry.reference)
-    return [tool for key, tool in known.items() if key not in removed]
+def selector_for(reference: wire.ToolReference, known: Container[Selector]) -> Selector | None:
+    """What a reference picks, if anything. A bare name means the tool outside any namespace, if there is one."""
+    kind, name = reference.type, ... if reference.name is None else reference.name
+    candidates: list[Selector]
+    if kind == "namespace":
+        candidates = [(kind, reference.name, ...)]
+    elif (namespace := reference.server_label or reference.namespace) is None:
+        candidates = [(kind, None, name), (kind, ..., name)]
+    else:
+        candidates = [(kind, namespace, name)]
+    return next((selector for selector in candidates if selector in known), None)
 
 
 @dataclass(frozen=True)
@@ -146,16 +138,14 @@ class AllowedTools:
 
     @cached_property
     def declarations(self) -> list[Json]:
-        functions = (
-            {"name": name, "description": _description(name, tool), "parameters": tool.schema}
-            | ({} if tool.strict is None else {"strict": tool.strict})
-            for name, tool in self.tools.items()
-        )
-        return [{"type": "function", "function": function} for function in functions]
+        return [tool.declaration(name) for name, tool in self.tools.items()]
 
     @cached_property
     def encoded(self) -> bytes:
-        return encode(self.declarations)
+        tools = self.tools.items()
+        return b"[%b]" % b",".join(
+            [tool.encoded if name == tool.usual_name else encode(tool.declaration(name)) for name, tool in tools]
+        )
 
     def find(self, name: str) -> Tool | None:
         """The tool that the model meant by a name, or None if the call is forbidden.
@@ -199,7 +189,7 @@ class Toolset:
         """The function names of the rare tools whose usual name another had taken."""
         self._named: dict[str, Tool] = {}
         for tool in tools:
-            name, attempt = function_name(tool.key), 0
+            name, attempt = tool.usual_name, 0
             while name in self._named:
                 attempt += 1
                 name = self.renames[tool.key] = _hashed(tool.key, attempt)
@@ -218,27 +208,26 @@ class Toolset:
                 self._by_mode[choice] = self._allow(self._loaded, choice, exclusive=choice != "auto")
             return self._by_mode[choice]
         if choice.type != "allowed_tools":
-            return self._allow(self._chosen(choice), "required", exclusive=True)
+            return self._allow(self._keys[self._chosen(choice)], "required", exclusive=True)
         allowed = [reference for reference in choice.tools or () if reference.type not in wire.WEB_SEARCH]
-        keys = [key for reference in allowed for key in self._chosen(reference)]
+        keys = [key for selector in set(map(self._chosen, allowed)) for key in self._keys[selector]]
         return self._allow(keys, choice.mode or "auto", exclusive=True)
 
-    def _chosen(self, reference: wire.ToolReference) -> list[ToolKey]:
+    def _chosen(self, reference: wire.ToolReference) -> Selector:
         if reference.type in ("function", "custom") and not reference.name:
             raise invalid("tool_choice.name", "'tool_choice' must give the tool's 'name'.")
-        name = None if reference.type == "namespace" else reference.name
-        if keys := _select(reference, self._keys_by_name.get(name, ())):
-            return keys
+        if selector := selector_for(reference, self._keys):
+            return selector
         name = quoted(reference.name or reference.server_label or reference.type)
         raise invalid("tool_choice", f"'tool_choice' names {name}, which is not a tool that can be called here.")
 
     @cached_property
-    def _keys_by_name(self) -> dict[str | None, list[ToolKey]]:
-        """The keys by tool name, and all of them under None. `allowed_tools` may name hundreds of tools."""
-        keys: dict[str | None, list[ToolKey]] = {}
+    def _keys(self) -> dict[Selector, list[ToolKey]]:
+        """The tools that each selector picks. `allowed_tools` may name hundreds of tools."""
+        keys: dict[Selector, list[ToolKey]] = {}
         for tool in self.tools:
-            for name in (None, tool.key.name):
-                keys.setdefault(name, []).append(tool.key)
+            for selector in selectors_of(tool.key):
+                keys.setdefault(selector, []).append(tool.key)
         return keys
 
     def _allow(self, keys: list[ToolKey], mode: str, *, exclusive: bool) -> AllowedTools:

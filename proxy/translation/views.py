@@ -11,13 +11,13 @@ from proxy.wire.codec import encode
 
 def in_style(transcript: Transcript, style: MessageStyle) -> Transcript:
     """The history rendered in another style."""
-    return transcript if style == PLAIN else transcript.fold(Transcript.extend, Transcript(style), style)
+    return transcript if style == PLAIN else transcript.fold(Transcript.extend, Transcript(style), style, copies=1)
 
 
 def without_earlier_reasoning(transcript: Transcript, style: MessageStyle) -> Transcript:
     """The history with only the reasoning that follows the last user message."""
     empty = Transcript(style)
-    return transcript.fold(_drop_earlier_reasoning, (empty, empty), style)[0]
+    return transcript.fold(_drop_earlier_reasoning, (empty, empty), style, copies=2)[0]
 
 
 def _drop_earlier_reasoning(
@@ -41,6 +41,23 @@ def total_size(transcript: Transcript) -> int:
 
 def _add_size(so_far: int, added: Sequence[Entry]) -> int:
     return so_far + sum(map(estimated_size, added))
+
+
+def content_size(transcript: Transcript) -> int:
+    """Roughly the bytes of what is in force in a history, with its media at their full size."""
+    return transcript.fold(_add_content, 0) + transcript.control_items.footprint
+
+
+def _add_content(so_far: int, added: Sequence[Entry]) -> int:
+    return so_far + sum(len(encode(entry)) for entry in added if estimated_size(entry))
+
+
+def has_answer(transcript: Transcript) -> bool:
+    return transcript.fold(_or_answer, False)
+
+
+def _or_answer(so_far: bool, added: Sequence[Entry]) -> bool:
+    return so_far or any(map(from_assistant, added))
 
 
 def thread_digest(transcript: Transcript) -> bytes:

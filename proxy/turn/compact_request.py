@@ -2,20 +2,22 @@
 
 from msgspec.structs import replace
 
+from proxy.bounds.memory import reserve
+from proxy.history.lasting import SYSTEM_ROLES, brief
 from proxy.history.listing import as_listed
-from proxy.history.listing_cache import ListingCache
 from proxy.translation.entries import CompactionTrigger
+from proxy.translation.footprint import parsed_size
 from proxy.turn.admission import Ticket
 from proxy.turn.plan import TurnPlan
 from proxy.turn.resources import TurnResources
 from proxy.turn.turn import Turn
-from proxy.wire.codec import Json, decode
+from proxy.wire.codec import Json, decode, split_array
 from proxy.wire.items import fill_type
 
 _CONFIGURING_TYPES = ("additional_tools", "configuration_update")
 
 
-async def compact_history(resources: TurnResources, listings: ListingCache, plan: TurnPlan, ticket: Ticket) -> Json:
+async def compact_history(resources: TurnResources, plan: TurnPlan, ticket: Ticket) -> Json:
     """Runs the plan as a turn whose input ends in a compaction trigger, and returns the `response.compaction`."""
     triggered = replace(plan.input, transcript=plan.input.transcript.extend([CompactionTrigger()]))
     response = await Turn(resources, replace(plan, input=triggered), ticket).run()
@@ -23,17 +25,18 @@ async def compact_history(resources: TurnResources, listings: ListingCache, plan
         "id": response["id"],
         "object": "response.compaction",
         "created_at": response["created_at"],
-        "output": [*await _items_still_in_force(listings, plan), *decode(response["output"])],
+        "output": [*await _items_still_in_force(resources, plan), *decode(response["output"])],
         "usage": response["usage"],
     }
 
 
-async def _items_still_in_force(listings: ListingCache, plan: TurnPlan) -> list[Json]:
+async def _items_still_in_force(resources: TurnResources, plan: TurnPlan) -> list[Json]:
     """The output replaces the whole history, so it repeats the system messages and the items that configure it."""
-    items, history = decode(plan.input.items), plan.history
-    if history.partition and (listing := await listings.up_to(history.partition, history.key)):
-        items[:0] = [listed.item for listed in listing.entries]
-    kept = [
-        item for item in items if fill_type(item) in _CONFIGURING_TYPES or item.get("role") in ("system", "developer")
-    ]
+    kept = []
+    stored = await resources.loader.lasting_items(plan.caller.tenant, plan.history)
+    for raw in (*stored, *split_array(plan.input.items)):
+        if (about := brief(raw)).type in _CONFIGURING_TYPES or about.role in SYSTEM_ROLES:
+            await reserve(parsed_size(bytes(raw)))
+            kept.append(item := decode(raw))
+            fill_type(item)
     return [as_listed(item, plan.address.locator.id("msg", f"s{index}")) for index, item in enumerate(kept)]

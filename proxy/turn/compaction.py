@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from proxy.bounds.memory import reserve
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.errors import EngineError
 from proxy.store.backend import StoreError
 from proxy.store.keyring import Keyring
 from proxy.translation import rewrites, views
 from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
-from proxy.translation.entries import Entry, Message, Summary, estimated_size, from_assistant, joined
+from proxy.translation.entries import Entry, Message, Summary, estimated_size, joined
+from proxy.translation.footprint import footprint
 from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import NO_TOOLS
 from proxy.translation.transcript import Prompt, Transcript, nothing_to_answer
@@ -26,11 +28,15 @@ _ASK = (
     "figures), and what remains to do. Reply with the summary alone."
 )
 _SHORTEST_PIECE = 200
+_MOST_WAITING = 64
+_SEALED_COPIES = 4  # What a summary keeps word for word is encoded, sealed, put in the output and stored.
 
 
 def is_due(prompt: PromptBuilder, reported_tokens: int) -> bool:
-    """Whether the history has passed a `compact_threshold` of the request."""
-    options = prompt.plan.options
+    """Whether the history has passed a `compact_threshold` of the request, or the gateway's own limit."""
+    plan, options = prompt.plan, prompt.plan.options
+    if plan.input.size > plan.settings.max_history and not prompt.is_compacted:
+        return can_shrink(prompt)
     thresholds = [rule.compact_threshold for rule in options.context_management if rule.compact_threshold]
     if not thresholds:
         return False
@@ -40,7 +46,7 @@ def is_due(prompt: PromptBuilder, reported_tokens: int) -> bool:
 
 def can_shrink(prompt: PromptBuilder) -> bool:
     """A history in which the model has not spoken is all request, which a summary has to keep word for word."""
-    return any(map(from_assistant, prompt.transcript.entries()))
+    return views.has_answer(prompt.transcript)
 
 
 async def compact(generator: Generator, keyring: Keyring, *, then_answer: bool) -> None:
@@ -60,14 +66,18 @@ async def compact(generator: Generator, keyring: Keyring, *, then_answer: bool) 
         request = _messages_from("user", entries[rewrites.unanswered_from(entries) :])
         rules = [joined(message.pieces) for message in _messages_from("system", entries)]
     prompt.transcript.check_pairs()
-    text = await _summarise(generator, [entry for entry in entries if not any(entry is kept for kept in request)])
+    await reserve(prompt.transcript.copy_size + _SEALED_COPIES * footprint(request, rules))
+    kept = set(map(id, request))
+    text = await _summarise(generator, [entry for entry in entries if id(entry) not in kept])
 
-    summary = Summary(text, rules, [piece for message in request for piece in message.pieces])
+    waiting = prompt.transcript.calls_set_aside()[-_MOST_WAITING:]
+    summary = Summary(text, rules, [piece for message in request for piece in message.pieces], waiting)
     sealed = keyring.seal(prompt.plan.caller.tenant, "compaction", encode(summary))
     item = output.open({"type": "compaction", "id": output.next_id("cmp"), "encrypted_content": sealed})
     item.report_progress("response.compaction.compacting")
     output.close(item)
     prompt.extend([summary])
+    prompt.is_compacted = True
 
 
 def summary_request(prompt: PromptBuilder, entries: Sequence[Entry]) -> ChatRequest:

@@ -7,6 +7,7 @@ from proxy.translation import views
 from proxy.translation.entries import Entry
 from proxy.translation.toolset import AllowedTools, Tool
 from proxy.translation.transcript import MessageStyle
+from proxy.turn.copies import forgets_reasoning
 from proxy.turn.plan import TurnPlan
 from proxy.wire.codec import Json
 
@@ -19,6 +20,8 @@ class PromptBuilder:
         self.transcript = plan.input.transcript
         """It grows with the results of hosted tools, and shrinks when it is compacted or truncated."""
         self.style = plan.prompt.style
+        self.is_compacted = False
+        """Whether this turn has compacted the history."""
         self._stream = stream
         self._toolset = plan.tools.client
         self._hosted_calls = 0
@@ -67,8 +70,8 @@ class PromptBuilder:
     ) -> ChatRequest:
         """The chat request for the history as it stands. `suffix` ends this one prompt, and is not kept."""
         options = self.plan.options
-        forgets = options.reasoning and options.reasoning.context == "current_turn"
-        transcript = (views.without_earlier_reasoning if forgets else views.in_style)(self.transcript, self.style)
+        view = views.without_earlier_reasoning if forgets_reasoning(options) else views.in_style
+        transcript = view(self.transcript, self.style)
         fields = self.plan.prompt.fields | stream_fields(stream=self._stream)
         if self._tokens_left is not None:
             fields["max_tokens"] = max(self._tokens_left, 1)

@@ -9,7 +9,7 @@ from tests.support.api_calls import create_chain, incompressible_text
 from tests.support.client import after, text_of, user
 from tests.support.engine import Answer
 from tests.support.processes import until
-from tests.support.store_spies import record_store_calls
+from tests.support.store_spies import record_store_calls, record_store_traffic
 
 
 async def texts_listed(gateway, response, limit=2):
@@ -26,11 +26,18 @@ def rows_walked(trips):
     return sum(rows for name, rows in trips if name == "walk")
 
 
-async def test_a_listing_that_is_larger_than_the_cache_is_read_once_for_all_its_pages(start_asgi_gateway):
+async def test_a_listing_whose_items_are_larger_than_the_cache_is_walked_once_for_all_its_pages(start_asgi_gateway):
     gateway, asked = await start_asgi_gateway(cache_size=8000), [incompressible_text(step, 2000) for step in range(6)]
     turns = await create_chain(gateway, *asked)
     trips = record_store_calls(gateway)
     assert ((await texts_listed(gateway, turns[-1]))[::2], rows_walked(trips)) == (asked, 6)
+
+
+async def test_one_large_write_is_read_twice_however_many_pages_it_fills(start_asgi_gateway):
+    gateway, asked = await start_asgi_gateway(), [incompressible_text(step, 1000) for step in range(200)]
+    response = await gateway.create(input=list(map(user, asked)))
+    traffic = record_store_traffic(gateway)
+    assert (await texts_listed(gateway, response, 10), traffic["rows"]) == (asked, 2)
 
 
 async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_has_an_output(

@@ -1,11 +1,33 @@
 """Ways to watch and alter what a gateway in this process asks of its store."""
 
+from collections import Counter
+
 
 def intercept_store(gateway, wrap, *operations):
     """Replaces each of the backend's `operations` with `wrap(name, operation)`."""
     backend = gateway.store.backend
     for name in operations:
         setattr(backend, name, wrap(name, getattr(backend, name)))
+
+
+def record_store_traffic(gateway):
+    """Returns a counter of the `rows` that are read from the store, and of the `bytes` that are read or written."""
+    traffic = Counter()
+
+    def wrap(name, operation):
+        async def weighed(*arguments, **options):
+            result = await operation(*arguments, **options)
+            if name == "apply":
+                traffic["bytes"] += sum(len(getattr(write, "data", b"")) for write in arguments[1].writes)
+            elif "secrets" not in str(arguments[0]):
+                rows = [row for _, row in result.rows] if name == "walk" else [row for row in result if row]
+                traffic.update(rows=len(rows), bytes=sum(len(row.data) for row in rows))
+            return result
+
+        return weighed
+
+    intercept_store(gateway, wrap, "read", "walk", "apply")
+    return traffic
 
 
 def record_store_calls(gateway):

@@ -7,10 +7,12 @@ from itertools import pairwise
 
 from proxy.tools.registry import HOSTED_TOOLS
 from proxy.translation.chunk_assembler import ChunkAssembler, ReplyOptions
+from proxy.translation.controls import oldest_first
 from proxy.translation.events import EventBuffer
 from proxy.translation.lowering import lower
 from proxy.translation.output import OutputBuilder
-from proxy.translation.toolset import Toolset, current_tools
+from proxy.translation.tool_changes import ToolChanges
+from proxy.translation.toolset import Toolset
 from proxy.translation.transcript import Transcript
 from proxy.wire.chat import ChunkReader
 from proxy.wire.codec import validate
@@ -41,7 +43,10 @@ def messages_of(items, instructions=None):
 
 def toolset_of(tools, history=()):
     control_items = Transcript().extend(entries_of(list(history))).control_items
-    return Toolset(current_tools(validate(HOSTED_TOOLS.tools_adapter, list(tools), "tools"), control_items))
+    changes = ToolChanges()
+    changes.declare(validate(HOSTED_TOOLS.tools_adapter, list(tools), "tools"))
+    changes.apply(oldest_first(control_items.declarations))
+    return Toolset(changes.tools())
 
 
 def stream_bytes(steps, finish="stop"):

@@ -14,6 +14,7 @@ from proxy.translation.entries import (
     Deletion,
     Message,
     Reasoning,
+    SetAside,
     Summary,
     ToolCall,
     ToolKey,
@@ -36,11 +37,12 @@ def any_entries(rng):
         lambda word: Message(rng.choice(["user", "user", "system", "assistant"]), [word]),
         lambda word: Message(rng.choice(["user", "assistant"]), [word]),
         lambda word: Reasoning(word),
-        lambda word: ToolCall(rng.choice("ab"), ToolKey("function", None, word), "{}", optional=rng.random() < 0.7),
+        lambda word: ToolCall(rng.choice("ab"), ToolKey("function", None, word), "{}", optional=rng.random() < 0.6),
         lambda word: ToolResult(rng.choice("ab"), [word], stored=True),
         lambda word: rng.choice([Deletion(), Deletion(), CompactionTrigger(), Summary(word, [], [])]),
+        lambda word: SetAside(),
     ]
-    return [rng.choices(kinds, [3, 3, 2, 4, 3, 1])[0](f"<{index}>") for index in range(rng.randrange(1, 14))]
+    return [rng.choices(kinds, [3, 3, 2, 4, 3, 1, 2])[0](f"<{index}>") for index in range(rng.randrange(1, 14))]
 
 
 def messages_or_refusal(transcript):

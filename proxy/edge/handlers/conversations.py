@@ -1,18 +1,22 @@
 """The routes under /v1/conversations."""
 
+from functools import partial
+
 from msgspec import Raw
 from pydantic import TypeAdapter
 
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request
 from proxy.edge.response import Response, json_response
-from proxy.history.listing import ListedItem, Listing, as_list, listed_items
+from proxy.history.listing import ListedItem, as_list, as_listed, own_id
+from proxy.history.listing_cache import Listing
 from proxy.history.loader import lost_items
 from proxy.store.conversations import Conversation
 from proxy.store.turns import Address
 from proxy.wire.codec import Json, decode, parse_member, validate
 from proxy.wire.errors import missing, not_found
 from proxy.wire.ids import new_locator
+from proxy.wire.items import fill_type
 from proxy.wire.request import Metadata
 
 _METADATA: TypeAdapter[Json | None] = TypeAdapter(Metadata | None)
@@ -65,8 +69,10 @@ async def add_items(request: Request, gateway: Gateway) -> Response:
     added: list[Json] = []
     if items := await _items(request, gateway, members):
         address = Address(conversation.partition, new_locator().turn)
-        await gateway.store.conversations.add_items(conversation, address, items)
-        added = [listed.item for listed in listed_items(address.partition, address.items, decode(items), [])]
+        measure = partial(gateway.loader.size_with, request.caller.tenant, items=items)
+        await gateway.store.conversations.add_items(conversation, address, items, measure)
+        for position, item in enumerate(decode(items)):
+            added.append(as_listed(item, own_id(address.partition, address.items, position, fill_type(item))))
     return json_response(as_list(added))
 
 
@@ -79,12 +85,12 @@ async def _listing(request: Request, gateway: Gateway) -> tuple[Conversation, Li
 
 async def list_items(request: Request, gateway: Gateway) -> Response:
     _, listing = await _listing(request, gateway)
-    return json_response(listing.page(*request.page_options()))
+    return json_response(await listing.page(*request.page_options()))
 
 
 async def _item(request: Request, gateway: Gateway) -> tuple[Conversation, ListedItem]:
     conversation, listing = await _listing(request, gateway)
-    if listed := listing.find(request.path_param("item")):
+    if listed := await listing.find(request.path_param("item")):
         return conversation, listed
     raise not_found("item", request.path_param("item"))
 

@@ -3,15 +3,18 @@
 from contextlib import suppress
 from itertools import takewhile
 
+from proxy.bounds.memory import reserve
 from proxy.edge.gateway import Gateway
-from proxy.edge.inspect.timeline import ancestry
 from proxy.engines import quirks
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.router import ModelRoute
 from proxy.history.input import TurnInput
 from proxy.history.loaded import NO_HISTORY
-from proxy.store.backend import Ancestry
+from proxy.history.transcribing import is_in_conversation
+from proxy.store.reading import Walk
 from proxy.store.turns import DELETED, Address, StoredTurn, status_of
+from proxy.translation.entries import SetAside
+from proxy.translation.footprint import parsed_size
 from proxy.turn.plan import TurnPlan
 from proxy.turn.preview import last_request
 from proxy.wire.caller import Caller
@@ -26,19 +29,16 @@ _KNOWN_FIELDS = ("model", "tool_choice", "response_format", "reasoning_effort")
 
 async def prompt_view(gateway: Gateway, caller: Caller, address: Address) -> Json | None:
     """A turn's chat request, and how it compares with that of the turn before. None if the turn is not there."""
-    backend = gateway.store.backend
-    if (rows := await ancestry(backend, address)) is None:
+    if (turn := await gateway.store.turns.get(address)) is None:
         return None
-    if (request := await _chat_request(gateway, caller, address, rows)) is None:
-        return None
+    request = await _chat_request(gateway, caller, address, turn)
     view = {name: request.fields[name] for name in _KNOWN_FIELDS if name in request.fields}
     view |= {"tools": request.tools or request.allowed_tools.declarations, "messages": request.prompt.messages}
-    earlier_keys = (key for key, row in rows.rows[1:] if status_of(row) != DELETED)
-    earlier = next((Address.of_row(address.partition, key) for key in earlier_keys), None)
-    if earlier and (earlier_rows := await ancestry(backend, earlier)):
-        with suppress(ApiError):
-            if before := await _chat_request(gateway, caller, earlier, earlier_rows):
-                return {"request": view, "before": {"id": earlier.locator.id("resp")} | _comparison(before, request)}
+    with suppress(ApiError):
+        earlier = await _earlier(gateway, address.partition, turn.row.parent)
+        if earlier and (earlier_turn := await gateway.store.turns.get(earlier)):
+            before = await _chat_request(gateway, caller, earlier, earlier_turn)
+            return {"request": view, "before": {"id": earlier.locator.id("resp")} | _comparison(before, request)}
     return {"request": view, "before": None}
 
 
@@ -52,24 +52,34 @@ def _comparison(before: ChatRequest, request: ChatRequest) -> Json:
     }
 
 
-async def _chat_request(gateway: Gateway, caller: Caller, address: Address, rows: Ancestry) -> ChatRequest | None:
-    if not rows.is_whole:
-        raise ApiError(404, "not_found", "The store has lost the start of this history, so it cannot be translated.")
-    if (turn := await gateway.store.turns.open(address.partition, rows.rows[0][1])) is None:
-        return None
-    plan = await _plan_of(gateway, caller, address, turn, Ancestry(rows.version, rows.rows[1:], ""))
+async def _earlier(gateway: Gateway, partition: str, parent: str) -> Address | None:
+    """The nearest turn from `parent` back that has not been deleted."""
+    with Walk(gateway.store.backend, partition, parent) as walk:
+        async for key, row in walk:
+            if status_of(row) != DELETED:
+                return Address.of_row(partition, key)
+    return None
+
+
+async def _chat_request(gateway: Gateway, caller: Caller, address: Address, turn: StoredTurn) -> ChatRequest:
+    plan = await _plan_of(gateway, caller, address, turn)
     request = await last_request(gateway.resources, plan, decode(turn.response["output"]))
+    await reserve(sum(len(run) + parsed_size(run) for run in request.prompt.encoded))  # It is decoded, and sent.
     serving = gateway.fleet.engines_for(plan.route.model) or gateway.fleet.engines
     return quirks.fit(request, serving[0], caller) if serving else request
 
 
-async def _plan_of(gateway: Gateway, caller: Caller, address: Address, turn: StoredTurn, earlier: Ancestry) -> TurnPlan:
+async def _plan_of(gateway: Gateway, caller: Caller, address: Address, turn: StoredTurn) -> TurnPlan:
     """The plan of a stored turn, from what its Response echoes of its request."""
     request = parse_request(split_object(encode({name: turn.response[name] for name in _ECHOED})))
-    history = NO_HISTORY
-    if earlier.rows:
-        history = await gateway.loader.extend(caller.tenant, history, address.partition, earlier)
+    parent = turn.row.parent
+    if (
+        history := await gateway.loader.uncached(caller.tenant, address.partition, parent) if parent else NO_HISTORY
+    ) is None:
+        raise ApiError(404, "not_found", "The store has lost the start of this history, so it cannot be translated.")
+    await reserve(history.footprint + parsed_size(turn.input) + parsed_size(bytes(turn.response["output"])))
     entries = await gateway.resources.reader.stored_entries(caller.tenant, decode(turn.input))
+    entries += [SetAside()] if is_in_conversation(address.response, parent) else []
     turn_input = TurnInput(history.transcript.extend(entries), turn.input)
     route = ModelRoute(gateway.router.resolve(request.options.model), listed=True)
     return gateway.planner.assemble(caller, request, route, history, turn_input, address.locator)

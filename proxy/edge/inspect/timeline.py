@@ -1,52 +1,74 @@
 """A response and all that it follows, oldest first. Each item is given once, and so is each large shared text."""
 
-import asyncio
+from contextlib import aclosing
 
 from msgspec import Raw
 
-from proxy.history.item_reader import BATCH
-from proxy.store.backend import Ancestry, Backend, Row
-from proxy.store.records import ItemsRecord, TurnRecord, unpack, unpack_value
-from proxy.store.turns import DELETED, DONE, Address, newest_status, status_of
-from proxy.wire.codec import Json
+from proxy.bounds.holding import Holding
+from proxy.bounds.memory import reserve
+from proxy.store.backend import Backend, Row
+from proxy.store.item_rows import whole_key
+from proxy.store.reading import Walk, read_rows
+from proxy.store.records import ItemsRecord, TurnRecord, inflate, inflate_value
+from proxy.store.turns import DELETED, DONE, Address, status_of
+from proxy.wire.codec import Json, encode, split_array
 
-
-async def ancestry(backend: Backend, address: Address) -> Ancestry | None:
-    """The rows from a response back to its root, whole or not. Returns None unless the response itself is there."""
-    walk = await backend.walk(address.partition, address.response, ())
-    return None if newest_status(walk) in (None, DELETED) else walk
+_STEP_SIZE = 1024
 
 
 async def timeline(backend: Backend, address: Address) -> Json | None:
-    if (walk := await ancestry(backend, address)) is None:
-        return None
-    # A conversation's rows hold only items. The turn that added them, if one did, has a row of its own.
-    item_keys = [key for key, _ in walk.rows if key == Address.of_row(address.partition, key).items]
-    owners = await _read(
-        backend, address.partition, [Address.of_row(address.partition, key).response for key in item_keys]
-    )
-    owner_of = dict(zip(item_keys, owners, strict=True))
-    steps = []
-    for count, (key, row) in enumerate(reversed(walk.rows), 1):
-        steps.append(_step(row, owner_of.get(key, row)))
-        if not count % BATCH:
-            await asyncio.sleep(0)
-    text_keys = list({key for step in steps for key in step.get("shared", {}).values()})
-    texts = zip(text_keys, await _read(backend, address.partition, text_keys), strict=True)
-    return {"whole": walk.is_whole, "steps": steps, "texts": {key: Raw(unpack(row.data)) for key, row in texts if row}}
+    """The steps from the root to a response, whole or not. Returns None unless the response itself is there."""
+    partition = address.partition
+    steps: dict[str, Json] = {}
+    shared: set[str] = set()
+    with Holding() as held:
+        with Walk(backend, partition, address.response) as walk:
+            async for key, row in walk:
+                if status_of(row) == DELETED and not steps:
+                    break
+                await held.grow(_STEP_SIZE)
+                step = await _step(key, row, partition, held, shared)
+                if later := steps.get(key := whole_key(key)):  # An earlier piece of the same row.
+                    later.setdefault("pieces", []).append(step)
+                else:
+                    steps[key] = step
+        if not steps:
+            return None
+        # A conversation's rows hold only items. The turn that added them, if one did, has a row of its own.
+        owners = [
+            (partition, Address.of_row(partition, key).response) for key in steps if steps[key]["kind"] == "items"
+        ]
+        async with aclosing(read_rows(backend, owners)) as rows:
+            async for _, key, row in rows:
+                with Holding() as row_held:
+                    owner = _turn_fields(row, await inflate_value(row.data, TurnRecord, row_held), shared)
+                await held.grow(len(owner["response"]))
+                steps[Address.of_row(partition, key).items] |= owner
+        async with aclosing(read_rows(backend, [(partition, key) for key in shared])) as rows:
+            texts = {key: Raw(await inflate(row.data, held)) async for _, key, row in rows}
+        size = held.size
+    await reserve(2 * size)  # The view is encoded once more as it is sent.
+    return {"whole": walk.is_whole, "steps": [_joined(step) for step in reversed(steps.values())], "texts": texts}
 
 
-async def _read(backend: Backend, partition: str, keys: list[str]) -> list[Row | None]:
-    return await backend.read([(partition, key) for key in keys]) if keys else []
-
-
-def _step(row: Row, owner: Row | None) -> Json:
+async def _step(key: str, row: Row, partition: str, held: Holding, shared: set[str]) -> Json:
     if status_of(row) == DELETED:
         return {"kind": "deleted"}
-    items = unpack_value(row.data, ItemsRecord)
-    step = {"kind": "items", "input": items.input, "output": items.output}
-    if owner is None or status_of(owner) == DELETED:
-        return step
-    record = unpack_value(owner.data, TurnRecord)
-    response = record.response if status_of(owner) == DONE else record.response | {"status": status_of(owner)}
-    return step | {"kind": "turn", "response": response, "shared": record.shared}
+    is_turn = key == Address.of_row(partition, key).response
+    record = await inflate_value(row.data, TurnRecord if is_turn else ItemsRecord, held)
+    step = {"kind": "items", "input": record.input, "output": record.output}
+    return step | _turn_fields(row, record, shared) if isinstance(record, TurnRecord) else step
+
+
+def _turn_fields(row: Row, record: TurnRecord, shared: set[str]) -> Json:
+    shared.update(record.shared.values())
+    response = record.response if status_of(row) == DONE else record.response | {"status": status_of(row)}
+    return {"kind": "turn", "response": Raw(encode(response)), "shared": record.shared}
+
+
+def _joined(step: Json) -> Json:
+    """A step with the items of its earlier pieces before its own."""
+    if (pieces := step.pop("pieces", None)) and step["kind"] != "deleted":
+        for name in ("input", "output"):
+            step[name] = [item for piece in (*reversed(pieces), step) for item in split_array(piece[name])]
+    return step
