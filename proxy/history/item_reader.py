@@ -13,7 +13,7 @@ from proxy.translation.entries import ControlItem, Deletion, Entry, ToolResult
 from proxy.translation.hosted_items import HostedItem
 from proxy.translation.lowering import lower
 from proxy.wire import items as wire
-from proxy.wire.codec import Json, validate
+from proxy.wire.codec import Json, encode, validate
 
 _CONTROL_TYPES = ("additional_tools", "configuration_update", "tool_search_output")
 BATCH = 500
@@ -25,6 +25,15 @@ def mark_stored(entries: list[Entry]) -> None:
     for entry in entries:
         if isinstance(entry, ToolResult | ControlItem):
             entry.stored = True
+
+
+def _lowered(item: wire.Item | HostedItem, given: Json, place: str) -> Sequence[Entry]:
+    """An item's entries. Tools that it declares are kept encoded, since a history may declare them in every turn."""
+    entries = lower(item, place)
+    if isinstance(item, wire.AdditionalTools | wire.ToolSearchOutput | wire.ConfigurationUpdate) and item.tools:
+        item.tools = None
+        return [ControlItem(item, encoded=encode(given)), *entries[1:]]
+    return entries
 
 
 class ItemReader:
@@ -56,7 +65,7 @@ class ItemReader:
                 await asyncio.sleep(0)
             batch = await self._parse(tenant, items[start : start + BATCH], param, first_index + start, held)
             for index, item in enumerate(batch, first_index + start):
-                entries += lower(item, f"{param}[{index}]")
+                entries += _lowered(item, items[index - first_index], f"{param}[{index}]")
         return entries
 
     async def stored_entries(
@@ -70,7 +79,7 @@ class ItemReader:
         parsed = iter(await self._parse(tenant, whole, "history", 0, held) if whole else ())
         for part in items:
             if isinstance(part, dict):
-                entries += lower(next(parsed), "history")
+                entries += _lowered(next(parsed), part, "history")
             elif part is not None:
                 entries.append(part)
             elif not entries or type(entries[-1]) is not Deletion:

@@ -191,6 +191,7 @@ class Conversations:
         if b'"compaction"' in bytes(items.items[index]):  # What it replaced counts again.
             writes.append(Increment(head.key, _UNKNOWN_SIZE))
         items.items[index] = DELETED_ITEM
+        items = items._replace(tokens=0)  # What the engine counted is no longer so.
         parent, start, expires = row.parent, 0, self._version_expiry()
         while items.is_large and start + PIECE_ITEMS < len(items.items):
             piece, data = piece_key(key, start), await pack_value(items.record(start, start + PIECE_ITEMS))

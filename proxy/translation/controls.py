@@ -59,7 +59,7 @@ class ControlItems(Struct, frozen=True, eq=False):
             match control.item:
                 case items.ConfigurationUpdate(tools=tools):
                     updates.append(control)
-                    declaring += [control] if tools else []
+                    declaring += [control] if tools or control.encoded else []
                 case items.AdditionalTools() | items.ToolSearchOutput():
                     declaring.append(control)
                 case _:

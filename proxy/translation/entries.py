@@ -63,6 +63,8 @@ class ControlItem(Struct, eq=False):
     item: object
     """The parsed item. Whoever acts on such items finds its own by their class."""
     stored: bool = False
+    encoded: bytes = b""
+    """The whole item, if its `tools` were dropped from `item`. Parsed, they take many times their length."""
 
 
 class CompactionTrigger(Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from proxy.translation.entries import ControlItem, ToolKey
+from proxy.translation.entries import ToolKey
 from proxy.translation.toolset import Selector, Tool, functions_of, selector_for, selectors_of
 from proxy.wire import items
 from proxy.wire import tools as wire
@@ -37,15 +37,15 @@ class ToolChanges:
                 self._declared[tool.key] = self._tick(), replace(tool, deferred=False) if load else tool
                 self._selectors.update(selectors_of(tool.key))
 
-    def apply(self, declarations: Iterable[ControlItem]) -> None:
-        for control in declarations:
-            match control.item:
-                case items.AdditionalTools(tools=[*definitions]):
-                    self.declare(definitions)
-                case items.ToolSearchOutput(tools=[*definitions]):
-                    self.declare(definitions, load=True)
-                case items.ConfigurationUpdate(tools=items.ToolUpdate() as update):
-                    self._update(update)
+    def apply(self, item: object) -> None:
+        """Makes the change that an item asks for."""
+        match item:
+            case items.AdditionalTools(tools=[*definitions]):
+                self.declare(definitions)
+            case items.ToolSearchOutput(tools=[*definitions]):
+                self.declare(definitions, load=True)
+            case items.ConfigurationUpdate(tools=items.ToolUpdate() as update):
+                self._update(update)
 
     def _update(self, update: items.ToolUpdate) -> None:
         if update.replace is not None:
@@ -76,6 +76,6 @@ class ToolChanges:
         return tools
 
     @property
-    def declared(self) -> int:
-        """How many tools have been declared, whether or not they are in force."""
-        return len(self._declared)
+    def footprint(self) -> int:
+        """The memory that all the tools take, whether or not they are in force."""
+        return sum([tool.footprint for _, tool in self._declared.values()])

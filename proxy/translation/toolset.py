@@ -8,6 +8,7 @@ from hashlib import sha256
 from types import EllipsisType
 
 from proxy.translation.entries import ToolKey, joined
+from proxy.translation.footprint import footprint
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire import tools as wire
 from proxy.wire.codec import Json, encode
@@ -16,6 +17,8 @@ from proxy.wire.errors import invalid, quoted
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
 _KEPT_OF_NAME = 55  # What is left beside a digest. The end of a name tells more than its start.
+_ENCODED_COPIES = 3  # Its own, and those in the lists for `auto` and for `required`.
+_TOOL_SIZE = 2048  # Its names, and its places in the tables of each `tool_choice`.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Tool:
     def encoded(self) -> bytes:
         """Its declaration under its usual name. A history that gains tools in each turn encodes each once."""
         return encode(self.declaration(self.usual_name))
+
+    @cached_property
+    def footprint(self) -> int:
+        """The memory that it takes in a toolset."""
+        return footprint(self.description, self.parameters) + _ENCODED_COPIES * len(self.encoded) + _TOOL_SIZE
 
 
 def _qualified(key: ToolKey) -> str:

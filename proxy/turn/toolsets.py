@@ -1,6 +1,7 @@
 """An agent declares the same tools on every turn, so they are parsed and encoded once."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -11,14 +12,12 @@ from proxy.translation.controls import ControlItems, Link, newest_first
 from proxy.translation.footprint import footprint
 from proxy.translation.tool_changes import ToolChanges
 from proxy.translation.toolset import Toolset
-from proxy.wire.codec import encode, parse_json, validate
+from proxy.wire.codec import decode, encode, parse_json, validate
 from proxy.wire.errors import invalid
 from proxy.wire.tools import HostedDeclaration, echoed_tools
 
 MAX_TOOLS = 4096
-_TOOL_SIZE = 2048
-"""What each tool takes beside its definition: its names, and its places in the tables of every `tool_choice`."""
-_ENCODED_COPIES = 4  # Each tool's own, the lists for `auto` and for `required`, and a description that was joined.
+_RECENT_ITEMS = 4
 
 
 class DeclaredTools(NamedTuple):
@@ -43,7 +42,7 @@ class _Parsed(NamedTuple):
     declared: DeclaredTools
     changes: ToolChanges
     size: int
-    """The memory that the request's own `tools` take."""
+    """The memory that the request's `tools` take as they were sent, and its hosted tools."""
     before: Hashable = None
     """The key of the entry that this one went on from, unless other histories may use that too."""
     is_of_history: bool = False
@@ -54,6 +53,7 @@ class ToolsetCache:
 
     def __init__(self, registry: ToolRegistry, cache: Cache) -> None:
         self._adapter = registry.tools_adapter
+        self._items = registry.items_adapter
         self._known: CacheSection[Hashable, _Parsed] = cache.section()
 
     def parse(self, tenant: str, sent: bytes, control_items: ControlItems) -> DeclaredTools:
@@ -68,17 +68,20 @@ class ToolsetCache:
             later.append(link)
         else:
             if (start := self._known.get(key := (tenant, sent))) is None:
-                self._keep(key, start := self._parse(sent), 0)
+                self._keep(key, start := self._parse(sent))
         if not later:
             return start.declared
         changes = start.changes.copy()
-        changes.apply(control for link in reversed(later) for control in link.added)
+        # A history that is loaded afresh may repeat a few declarations thousands of times.
+        parse_item = lru_cache(_RECENT_ITEMS)(lambda encoded: validate(self._items, [decode(encoded)])[0])
+        for control in (control for link in reversed(later) for control in link.added):
+            changes.apply(parse_item(control.encoded) if control.encoded else control.item)
         declared = _declared(changes, start.declared.hosted, start.declared.echo)
         # The entry before stays, for a retry or a fork, and the one before that goes.
         if start.before:
             self._known.pop(start.before)
         parsed = _Parsed(declared, changes, start.size, key if start.is_of_history else None, True)
-        self._keep((tenant, sent, later[0].name), parsed, control_items.footprint)
+        self._keep((tenant, sent, later[0].name), parsed)
         return declared
 
     def _parse(self, sent: bytes) -> _Parsed:
@@ -89,15 +92,13 @@ class ToolsetCache:
         changes.declare(tools)
         hosted = [tool for tool in tools if isinstance(tool, HostedDeclaration)]
         declared = _declared(changes, hosted, Raw(encode(echoed_tools(given, tools))))
-        return _Parsed(declared, changes, len(sent) + len(declared.echo) + footprint(given))
+        return _Parsed(declared, changes, len(sent) + len(declared.echo) + footprint(hosted))
 
-    def _keep(self, key: Hashable, parsed: _Parsed, declarations_size: int) -> None:
+    def _keep(self, key: Hashable, parsed: _Parsed) -> None:
         declared = parsed.declared
         if not any(tool.holds_credentials for tool in declared.hosted):
-            self._known.put(key, parsed, parsed.size + declarations_size + declared.size)
+            self._known.put(key, parsed, parsed.size + declared.size)
 
 
 def _declared(changes: ToolChanges, hosted: list[HostedDeclaration], echo: Raw) -> DeclaredTools:
-    tools = changes.tools()
-    size = _ENCODED_COPIES * sum([len(tool.encoded) for tool in tools]) + _TOOL_SIZE * changes.declared
-    return DeclaredTools(Toolset(tools), hosted, echo, size)
+    return DeclaredTools(Toolset(changes.tools()), hosted, echo, changes.footprint)

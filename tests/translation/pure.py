@@ -45,7 +45,8 @@ def toolset_of(tools, history=()):
     control_items = Transcript().extend(entries_of(list(history))).control_items
     changes = ToolChanges()
     changes.declare(validate(HOSTED_TOOLS.tools_adapter, list(tools), "tools"))
-    changes.apply(oldest_first(control_items.declarations))
+    for control in oldest_first(control_items.declarations):
+        changes.apply(control.item)
     return Toolset(changes.tools())
 
 
