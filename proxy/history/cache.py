@@ -10,6 +10,7 @@ from proxy.history.loaded import LoadedHistory
 
 _MOST_STOPS = 16
 _ROW_OVERHEAD = 1024
+_SPAN_SIZE = 180
 
 
 class CachedTree(Struct):
@@ -42,6 +43,7 @@ class HistoryCache:
         transcript, earlier = history.transcript, parent.transcript
         tree.histories[history.key] = history
         tree.size += transcript.footprint + len(history.last_output) + _ROW_OVERHEAD
+        tree.size += _SPAN_SIZE * len(history.spans.added) if history.spans else 0
         tree.copy_size += transcript.copy_size
         if transcript.continues(earlier):
             tree.size -= earlier.footprint

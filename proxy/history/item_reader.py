@@ -20,7 +20,7 @@ BATCH = 500
 """Items handled between two chances for other requests to run."""
 
 
-def mark_stored(entries: list[Entry]) -> None:
+def mark_stored(entries: Sequence[object]) -> None:
     """Notes that these entries were accepted once, so that a later deletion does not make them an error."""
     for entry in entries:
         if isinstance(entry, ToolResult | ControlItem):
@@ -69,10 +69,17 @@ class ItemReader:
         return entries
 
     async def stored_entries(
-        self, tenant: str, items: Sequence[Json | Entry | None], held: Holding | None = None
+        self, tenant: str, items: Sequence[Json | None], held: Holding | None = None
     ) -> list[Entry]:
         """The entries of items that the gateway stored or made. None stands where something was deleted."""
-        entries: list[Entry] = []
+        parts: Sequence[Json | Entry | None] = items
+        return await self.stored_parts(tenant, parts, held)
+
+    async def stored_parts[Other](
+        self, tenant: str, items: Sequence[Json | Other | None], held: Holding | None
+    ) -> list[Entry | Other]:
+        """As `stored_entries`, with whatever is no item left in its place."""
+        entries: list[Entry | Other] = []
         whole = [item for item in items if isinstance(item, dict)]
         for item in whole:
             wire.fill_type(item)

@@ -12,6 +12,29 @@ from proxy.wire.codec import decode
 from proxy.wire.errors import invalid
 
 
+class Span(Struct, frozen=True, gc=False):
+    """What one row gave a transcript: how many entries, and how many bytes of its size."""
+
+    key: str
+    entries: int
+    size: int
+
+
+class Spans(Struct, frozen=True):
+    """The spans of some rows, after those of the rows before."""
+
+    before: "Spans | None"
+    added: list[Span]
+
+    def in_order(self) -> list[Span]:
+        spans: list[Span] = []
+        link: Spans | None = self
+        while link:
+            spans += reversed(link.added)
+            link = link.before
+        return spans[::-1]
+
+
 class LoadedHistory(Struct, frozen=True):
     """The chain or conversation that a turn follows, and where it ends in the store."""
 
@@ -30,6 +53,8 @@ class LoadedHistory(Struct, frozen=True):
     tokens: int = 0
     """How much of the model's context it filled, as far as an engine has said."""
     conversation: Conversation | None = None
+    spans: Spans | None = None
+    """For a conversation with no summary, which entries each row gave."""
 
     @property
     def tree(self) -> str | None:
@@ -62,6 +87,7 @@ class LoadedHistory(Struct, frozen=True):
             size=size + len(output),
             tokens=turn.tokens,
             conversation=None,
+            spans=None,
         )
 
 

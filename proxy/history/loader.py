@@ -13,7 +13,8 @@ from proxy.bounds.holding import Holding
 from proxy.history.cache import CachedTree, HistoryCache
 from proxy.history.input import TurnInput
 from proxy.history.item_reader import ItemReader, mark_stored
-from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size, may_hold_compaction
+from proxy.history.loaded import NO_HISTORY, LoadedHistory, Spans, check_history_size, may_hold_compaction
+from proxy.history.revision import revised
 from proxy.history.scan import Cached, Scan
 from proxy.history.transcribing import Transcriber
 from proxy.settings import LiveSettings
@@ -76,8 +77,17 @@ class HistoryLoader:
 
     async def _load(self, tenant: str, partition: str, start: str) -> LoadedHistory | None:
         tree = self._cache.get(partition)
+
+        async def revise(stop: str, version: str) -> bool:
+            nonlocal tree
+            with Holding() as held:
+                history = await revised(self._store, self._reader, tenant, tree.histories[stop], version, held)
+            if history:
+                self._cache.add(partition, tree := CachedTree(version), history, NO_HISTORY)
+            return history is not None
+
         with self._scan(tenant, partition) as scan:
-            if not await scan.run(start, Cached(tree.version, tree.histories, tree.stops_for(start))):
+            if not await scan.run(start, Cached(tree.version, tree.histories, tree.stops_for(start), revise)):
                 return None
             cached = tree.histories.get(scan.stop, NO_HISTORY)
             if not scan.rows:
@@ -110,8 +120,17 @@ class HistoryLoader:
                 scan.free_oldest_row()
             transcript = await transcriber.finish()
         size = cached.size + scan.size
+        is_spanned = key == Address.of_row(partition, key).items and (cached.spans or cached is NO_HISTORY)
+        spans = Spans(cached.spans, transcriber.spans) if is_spanned and not transcript.is_summarised else None
         return LoadedHistory(
-            transcript, partition=partition, key=key, uses=row.uses, version=scan.version, size=size, tokens=tokens
+            transcript,
+            partition=partition,
+            key=key,
+            uses=row.uses,
+            version=scan.version,
+            size=size,
+            tokens=tokens,
+            spans=spans,
         )
 
     async def uncached(self, tenant: str, partition: str, start: str) -> LoadedHistory | None:

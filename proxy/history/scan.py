@@ -5,7 +5,7 @@ replaced are read once, a page at a time, and after that its checkpoint stands f
 """
 
 import asyncio
-from collections.abc import Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,6 +42,8 @@ class Cached(NamedTuple):
     keys: Container[str] = ()
     stops: Sequence[str] = ()
     """Those of the keys that the store is asked to stop at."""
+    revise: Callable[[str, str], Awaitable[bool]] | None = None
+    """Tries to bring what is cached up to a stop to a later version."""
 
 
 class _Place(NamedTuple):
@@ -90,7 +92,9 @@ class Scan:
         with Walk(self._backend, self._partition, start, cached.stops, CHECKPOINTED) as walk:
             checkpoint = await self._read(walk, cached)
             if walk.stop and not (checkpoint or self.stop):
-                if self._may_end(walk, cached):
+                if self._may_end(walk, cached) or (
+                    cached.revise and not self._has_compaction and await cached.revise(walk.stop, walk.version)
+                ):
                     self.stop = walk.stop
                 else:
                     walk.pass_stop()

@@ -14,7 +14,7 @@ from proxy.turn.toolsets import ToolsetCache
 from tests.history.gateways import Conversation, parts_of, record_peak_reservation, traced
 from tests.support import raw_store
 from tests.support.api_calls import create_chain, incompressible_text
-from tests.support.client import WEATHER, after, assistant, user
+from tests.support.client import WEATHER, after, assistant, function_call, function_output, user
 from tests.support.store_spies import record_store_traffic
 from tests.translation.pure import calls_made, entries_of, toolset_of
 
@@ -151,6 +151,27 @@ async def test_deleting_items_one_by_one_reads_and_writes_a_bounded_part_each_ti
         assert sum(traffic, start=type(traffic[0])())["bytes"] < 110_000
     assert not raw_store.copies(store_url, gone["content"][0]["text"])
     assert await Conversation(await start_asgi_gateway(), talk.fields).items() == items
+
+
+@pytest.mark.parametrize("writes", [1, 60])
+async def test_a_turn_after_a_deletion_reads_only_the_row_that_changed(start_asgi_gateway, engine, writes):
+    gateway, rng = await start_asgi_gateway(), random.Random(0)
+    talk, items = await Conversation.start(gateway), []
+    for step in range(60):
+        items += [user(incompressible_text(step, 2000)), function_call(f"c{step}"), function_output(f"c{step}")]
+        if writes == 60 or step == 59:
+            await talk.add(*items)
+            items = []
+    items, traffic = await talk.items(), record_store_traffic(gateway)
+    await gateway.create(input="a", conversation=talk.id)
+    for step in range(12):
+        await talk.remove(items.pop(rng.randrange(len(items))))
+        traffic.clear()
+        await gateway.create(input="b", conversation=talk.id, store=bool(step % 2))
+        assert traffic["rows"] <= 4 or not step
+    for replica in (gateway, await start_asgi_gateway()):
+        await replica.create(input="c", conversation=talk.id, store=False)
+    assert engine.requests[-1] == engine.requests[-2]
 
 
 async def test_a_row_in_pieces_is_referred_to_followed_inspected_and_deleted(start_asgi_gateway, engine, store_url):
