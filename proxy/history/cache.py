@@ -9,6 +9,7 @@ from proxy.bounds.cache import Cache, CacheSection
 from proxy.history.loaded import LoadedHistory
 
 _MOST_STOPS = 16
+_MOST_COMPACTIONS = 64
 _ROW_OVERHEAD = 1024
 _SPAN_SIZE = 180
 
@@ -22,6 +23,14 @@ class CachedTree(Struct):
     copy_size: int = 0
     """What one further copy of all its messages takes."""
     copies: int = 0
+    compactions: list[str] = []
+    """The keys of the latest rows with a compaction that have been loaded."""
+
+    def after_compaction(self, key: str) -> "CachedTree":
+        """The tree for a history that starts at this row. It is emptied once, to free what the compaction replaced."""
+        if key in self.compactions:
+            return self
+        return CachedTree(self.version, compactions=[*self.compactions, key][-_MOST_COMPACTIONS:])
 
     def stops_for(self, start: str) -> list[str]:
         """The rows at which a walk from `start` can stop, because what comes before them is cached."""

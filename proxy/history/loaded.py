@@ -1,5 +1,7 @@
 """A history that has been read and translated, ready for a turn to follow."""
 
+import re
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -10,6 +12,8 @@ from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.translation.views import content_size
 from proxy.wire.codec import decode
 from proxy.wire.errors import invalid
+
+_COMPACTION = re.compile(rb'"type"\s*:\s*"compaction"')
 
 
 class Span(Struct, frozen=True, gc=False):
@@ -96,7 +100,7 @@ NO_HISTORY = LoadedHistory()
 
 def may_hold_compaction(items: bytes) -> bool:
     """A quick test of encoded items. Words in a text do not pass it, since the quotes there are escaped."""
-    return b'"compaction"' in items
+    return b'"compaction"' in items and _COMPACTION.search(items) is not None
 
 
 def check_history_size(size: int, settings: Settings, param: str = "input") -> None:

@@ -99,8 +99,10 @@ class HistoryLoader:
                     "The previous response is still running in the background. Wait for it to finish, or cancel it."
                 )
                 raise invalid("previous_response_id", message, "previous_response_not_finished")
-            if scan.version != tree.version or scan.lasting is not None:
-                tree = CachedTree(scan.version)  # After a compaction, what it replaced is not kept in memory either.
+            if scan.version != tree.version:
+                tree = CachedTree(scan.version)
+            if scan.lasting is not None:
+                tree = tree.after_compaction(scan.rows[-1].key)
             history = await self._translate(tenant, partition, cached, scan)
         self._cache.add(partition, tree, history, cached)
         return history

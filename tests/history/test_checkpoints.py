@@ -112,6 +112,18 @@ async def test_a_history_that_is_over_the_limit_can_be_compacted(start_asgi_gate
     assert "base64" not in str(engine.last)
 
 
+async def test_forks_that_have_each_compacted_stay_cached(start_asgi_gateway):
+    gateway = await start_asgi_gateway()
+    root = await gateway.create(input="a")
+    links = [after(await gateway.create(input=[TRIGGER], **after(root))) for _ in range(2)]
+    traffic = record_store_traffic(gateway)
+    for _ in range(3):
+        traffic.clear()
+        for link in links:
+            await follow(gateway, link, input="b")
+    assert not traffic["rows"]
+
+
 async def test_a_deletion_reaches_past_a_checkpoint(start_asgi_gateway, engine, store_url):
     gateway = await start_asgi_gateway()
     first, _, compacting, last = await create_chain(gateway, [rule("SECRET"), user("a")], "OLD", [TRIGGER], "b")
