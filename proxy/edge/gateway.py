@@ -70,7 +70,7 @@ class Gateway:
         self.cache = cache = Cache(settings.memory_plan().cache)
         histories, replays = HistoryCache(cache), ReplayCache(cache)
         documents, toolsets = DocumentReader(cache), ToolsetCache(registry, cache)
-        self.listings = ListingCache(store.turns, cache)
+        self.listings = ListingCache(store, cache)
         reader = ItemReader(store, documents, registry)
         self.loader = HistoryLoader(store, reader, histories, live)
         self.inputs = InputReader(reader, replays, live)

@@ -140,12 +140,23 @@ class Backend(Protocol):
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
         """The row at each (partition, key)."""
 
+    async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
+        """The length of the data at each (partition, key), which is not read. It is 0 where there is no row."""
+
     async def walk(
-        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+        self,
+        partition: str,
+        start: str,
+        stops: Sequence[str],
+        *,
+        max_bytes: int = 0,
+        max_row: int = 0,
+        checkpoint: str = "",
     ) -> Ancestry:
         """Follows parents to the root, or to a row in `stops`, which is not returned.
 
-        It ends early after a row whose state is `checkpoint`, or whose data brings the total to `max_bytes`.
+        It ends early after a row whose state is `checkpoint`, or whose data brings the total to `max_bytes`. It also
+        ends before a row whose data is longer than `max_row`.
         """
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:

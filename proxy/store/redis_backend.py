@@ -67,10 +67,21 @@ class RedisBackend:
         answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
         return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
+    async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
+        answers = [self._pipeline.send(("HSTRLEN", _prefix(partition) + key, "d")) for partition, key in keys]
+        return list(await self._call("read", asyncio.gather(*answers)))
+
     async def walk(
-        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+        self,
+        partition: str,
+        start: str,
+        stops: Sequence[str],
+        *,
+        max_bytes: int = 0,
+        max_row: int = 0,
+        checkpoint: str = "",
     ) -> Ancestry:
-        walking = self._evaluate(_WALK, _prefix(partition), start, " ".join(stops), max_bytes, checkpoint)
+        walking = self._evaluate(_WALK, _prefix(partition), start, " ".join(stops), max_bytes, checkpoint, max_row)
         found = await self._call("walk", walking)
         rows = [(found[index].decode(), _row(*found[index + 1 : index + 5])) for index in range(3, len(found), 5)]
         return Ancestry(found[0].decode(), rows, found[1].decode(), found[2].decode())

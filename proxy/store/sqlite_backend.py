@@ -110,15 +110,27 @@ class SqliteBackend:
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
         return await self._call("read", self._reader, lambda db: [_read(db, partition, key) for partition, key in keys])
 
+    async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
+        return await self._call("read", self._reader, lambda db: [_size(db, *at) or 0 for at in keys])
+
     async def walk(
-        self, partition: str, start: str, stops: Sequence[str], *, max_bytes: int = 0, checkpoint: str = ""
+        self,
+        partition: str,
+        start: str,
+        stops: Sequence[str],
+        *,
+        max_bytes: int = 0,
+        max_row: int = 0,
+        checkpoint: str = "",
     ) -> Ancestry:
         def work(db: Connection) -> Ancestry:
             version, key, size = _read(db, partition, VERSION) or Row(), start, 0
             rows: list[tuple[str, Row]] = []
-            while key and (row := _read(db, partition, key)):
+            while key and (length := _size(db, partition, key)) is not None:
                 if key in stops:
                     return Ancestry(version.state, rows, key)
+                if 0 < max_row < length or (row := _read(db, partition, key)) is None:
+                    return Ancestry(version.state, rows, "", key)
                 rows.append((key, row))
                 key, size = row.parent, size + len(row.data)
                 if 0 < max_bytes <= size or (checkpoint and row.state == checkpoint):
@@ -207,6 +219,11 @@ class SqliteBackend:
 def _read(db: Connection, partition: str, key: str) -> Row | None:
     found = db.execute(_ROW, (partition, key, now_ms())).fetchone()
     return Row(*found) if found else None
+
+
+def _size(db: Connection, partition: str, key: str) -> int | None:
+    found = db.execute(f"SELECT length(data) FROM rows {_AT} AND expires > ?", (partition, key, now_ms())).fetchone()
+    return found[0] if found else None
 
 
 def _apply(db: Connection, partition: str, transaction: Transaction) -> bool:

@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from msgspec import Struct
 
+from proxy.bounds.memory import reserve
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.chat_request import sampling_fields
 from proxy.engines.quirks import reshape_for
@@ -18,6 +19,7 @@ from proxy.tools.registry import ToolRegistry
 from proxy.translation.transcript import MessageStyle, Transcript
 from proxy.translation.views import thread_digest
 from proxy.turn.admission import Ticket
+from proxy.turn.copies import prompt_memory
 from proxy.turn.toolsets import DeclaredTools, ToolsetCache
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json
@@ -86,19 +88,23 @@ class Planner:
         *,
         history: LoadedHistory | None = None,
         locator: Locator | None = None,
+        compacts: bool = False,
     ) -> TurnPlan:
         """Admits a request, reads its history and input, and checks it.
 
-        `history` is for a parent that is not in the store, and `locator` for a turn that has its id already.
+        `history` is for a parent that is not in the store, and `locator` for a turn that has its id already. One
+        that `compacts` may follow a history that is over the limit.
         """
         caller, options = ticket.caller, request.options
         with ticket.cancel_scope:
             route = await ticket.admit(options.model, options.priority)
             history = history or await self._load_history(caller.tenant, options)
-            turn_input = await self._inputs.turn_input(caller.tenant, history, request.input)
+            compacts = compacts or bool(options.context_management and not options.is_warm_up)
+            turn_input = await self._inputs.turn_input(caller.tenant, history, request.input, compacts=compacts)
             plan = self.assemble(caller, request, route, history, turn_input, locator)
             ticket.report.response_id = plan.response["id"]
             self._check(plan)
+            await reserve(prompt_memory(options, plan.prompt.style, plan.tools, turn_input.transcript))
             # Any other turn does nothing until the engine that serves it has accepted the caller.
             if plan.tools.hosted or options.background or options.is_warm_up:
                 await self._auth.verify(caller)

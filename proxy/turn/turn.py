@@ -75,6 +75,8 @@ class Turn:
             self._lifecycle.fail(result.error)
         else:
             self._lifecycle.move_to(State(result.response["status"]))
+            if self._plan.options.store:
+                await self._resources.loader.checkpoint(result.record, in_conversation=bool(result.conversation))
         return result.response
 
     def _heartbeat_interval(self) -> float:

@@ -56,8 +56,8 @@ async def compact(request: Request, gateway: Gateway) -> Response:
         raise missing("model")
     async with gateway.admission.ticket(request.caller, "json") as ticket:
         with request.cancel_on_disconnect(ticket.cancel_scope):
-            plan = await gateway.planner.plan(ticket, asked)
-            return json_response(await compact_history(gateway.resources, gateway.listings, plan, ticket))
+            plan = await gateway.planner.plan(ticket, asked, compacts=True)
+            return json_response(await compact_history(gateway.resources, plan, ticket))
 
 
 async def input_tokens(request: Request, gateway: Gateway) -> Response:
@@ -157,4 +157,4 @@ async def input_items(request: Request, gateway: Gateway) -> Response:
     address, options = address_of(request), request.page_options()
     if (listing := await gateway.listings.up_to(address.partition, address.response)) is None:
         raise not_found("response", request.path_param("id"))
-    return json_response(listing.page(*options, skip_last_output=True))
+    return json_response(await listing.page(*options, skip_last_output=True))

@@ -1,5 +1,5 @@
 -- Backend.walk. KEYS[1] is the partition's prefix.
--- ARGV: the start, the stops with spaces between them, max_bytes, and the state of a checkpoint.
+-- ARGV: the start, the stops with spaces between them, max_bytes, the state of a checkpoint, and max_row.
 -- Returns the version, the stop that was reached, the row to go on at, and then five values for each row.
 local prefix, name, stops, max_bytes, checkpoint = KEYS[1], ARGV[1], {}, tonumber(ARGV[3]), ARGV[4]
 for stop in string.gmatch(ARGV[2], '%S+') do stops[stop] = true end
@@ -8,6 +8,10 @@ local found, size, bytes = {redis.call('HGET', prefix .. 'version', 's') or '', 
 while name ~= '' do
   if stops[name] then
     if redis.call('EXISTS', prefix .. name) == 1 then found[2] = name end
+    break
+  end
+  if ARGV[5] ~= '0' and redis.call('HSTRLEN', prefix .. name, 'd') > tonumber(ARGV[5]) then
+    found[3] = name
     break
   end
   local row = redis.call('HMGET', prefix .. name, 's', 'd', 'p', 'u')
