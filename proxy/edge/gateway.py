@@ -73,7 +73,7 @@ class Gateway:
         self.unstored: UnstoredCache = cache.section()
         histories, replays = HistoryCache(cache), ReplayCache(cache)
         documents, toolsets = DocumentReader(cache), ToolsetCache(registry, cache)
-        self.listings = ListingCache(store.turns, cache)
+        self.listings = ListingCache(store, cache)
         reader = ItemReader(store, documents, registry)
         self.loader = HistoryLoader(store, reader, histories, live)
         self.inputs = InputReader(reader, replays, live)
