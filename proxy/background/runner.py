@@ -22,6 +22,7 @@ from proxy.turn.state import State
 from proxy.turn.turn import Turn, emit_opening_events
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, Cancelled
+from proxy.wire.ids import Locator
 from proxy.wire.request import ResponseRequest
 from proxy.wire.response import estimated_tokens
 from proxy.wire.sse import EventChunk
@@ -54,7 +55,9 @@ class BackgroundRunner:
         self._store = resources.store
         self._queue = queue
 
-    async def submit(self, caller: Caller, request: ResponseRequest, members: dict[str, Raw]) -> TurnPlan:
+    async def submit(
+        self, caller: Caller, request: ResponseRequest, members: dict[str, Raw], locator: Locator
+    ) -> TurnPlan:
         """Stores a new turn as queued, and starts it. `members` is the request as it was sent."""
         async with AsyncExitStack() as held:
             ticket = await held.enter_async_context(self._admission.ticket(caller, BACKGROUND))
@@ -62,7 +65,7 @@ class BackgroundRunner:
             held.enter_context(self._queue.place(caller))
             (reservation := current_reservation()).retain()
             held.callback(reservation.release)
-            plan = await self._planner.plan(ticket, request)
+            plan = await self._planner.plan(ticket, request, locator=locator)
             restart = None
             if not _needs_credentials(plan):
                 restart = RestartRecord(caller.name, {name: sent for name, sent in members.items() if name != "input"})

@@ -8,6 +8,7 @@ from msgspec import Raw
 from proxy.store.jobs import Claim, ClaimLost, Jobs
 from proxy.store.turns import Address, NewTurn, StoredTurn
 from proxy.translation.events import EventBuffer
+from proxy.turn.joining import join_what_ran
 from proxy.turn.resources import TurnResources
 from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
@@ -52,6 +53,7 @@ async def end_from_log(resources: TurnResources, taken: TakenTurn, reason: ApiEr
     response = failed(stored.response, reason) | {"output": Raw(encode(output.items))}
     events.emit_end(response, reason)
     record = NewTurn(address, response, stored.input, stored.row.parent)
+    record, conversation = await join_what_ran(resources, record, output.items, reason)
     with suppress(ClaimLost):
-        await jobs.finish(taken.claim, record, EventChunk.of(events.take()))
+        await jobs.finish(taken.claim, record, EventChunk.of(events.take()), conversation)
         await jobs.release(address)

@@ -212,6 +212,17 @@ class Conversations:
             return None
         return [(key, position) for _, key, position in log[versions.index(old) : versions.index(new)]]
 
+    async def empty_row(self, conversation: Conversation, key: str) -> None:
+        """Deletes all the items of one write, if it was made."""
+        while row := (await self._backend.read([(conversation.partition, key)]))[0]:
+            if row.state == DELETED:
+                return
+            data = await pack_value(ItemsRecord(Raw(b"[null]")))
+            writes = [Put(key, new_state(DONE), row.parent, data=data), *new_version(self._version_expiry())]
+            transaction = Transaction(writes, [Guard(key, row.state)], even_when_full=True)
+            if await self._backend.apply(conversation.partition, transaction):
+                return
+
     def _version_expiry(self) -> int:
         return max(self._expiry(), self._turns.expiry())
 
@@ -252,4 +263,4 @@ def _without_compaction(items: ItemsRecord) -> ItemsRecord:
 
 def items_of(turn: NewTurn) -> ItemsRecord:
     """What a turn adds to its conversation."""
-    return ItemsRecord(Raw(turn.input), turn.response["output"], turn.tokens)
+    return turn.joins or ItemsRecord(Raw(turn.input), turn.response["output"], turn.tokens)

@@ -153,6 +153,8 @@ class NewTurn(Struct):
     tokens: int = 0
     compressed_prefix: CompressedPrefix | None = None
     """What is compressed already of the input, with which a record starts."""
+    joins: ItemsRecord | None = None
+    """What it adds to its conversation, if that is less than its input and its output."""
 
 
 class PackedTurn(Struct):

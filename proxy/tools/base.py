@@ -1,14 +1,15 @@
 """The interface of a hosted tool. The tool loop knows a tool through this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, Protocol
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, Protocol
 
 from proxy.settings import Settings
 from proxy.translation.hosted_items import HostedItemTypes
 from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import Tool
 from proxy.translation.transcript import Transcript
+from proxy.wire.codec import Json
 from proxy.wire.tools import HostedDeclaration
 
 
@@ -20,6 +21,29 @@ class ToolExecution(Protocol):
 
     def close(self) -> None:
         """Closes the item, with the result in it."""
+
+
+class CallItem(Protocol):
+    """The open item of a call that needed approval. Its result may be that of an earlier request."""
+
+    def set_result(self, result: Json) -> None:
+        """Takes what `Approval.call` returned, here or on another replica."""
+
+    def set_notice(self, text: str, *, is_error: bool) -> None:
+        """Takes the gateway's own words in place of a result that it does not have."""
+
+    def close(self) -> None: ...
+
+
+class Approval(NamedTuple):
+    """The client's answer to a call that was waiting. The tool loop makes the call once for each `id`."""
+
+    id: str
+    open: Callable[[OutputBuilder], CallItem]
+    call: Callable[[], Awaitable[Json]] | None = None
+    """Makes the call and returns its result, which is stored and so holds no secret. None for a denial."""
+    asked_at: int | None = None
+    """When the approval was asked for, if that is known. One that is older than the retention is refused."""
 
 
 class HostedTool[Declaration: HostedDeclaration](ABC):
@@ -50,8 +74,13 @@ class HostedTool[Declaration: HostedDeclaration](ABC):
     def start(self, output: OutputBuilder, function: Tool, arguments: str) -> ToolExecution | None:
         """Opens the item for a call of the model's. Returns None if the call has to wait for the client's approval."""
 
-    def resume(self, output: OutputBuilder, history: Transcript) -> list[ToolExecution]:
-        """Opens the items for the calls that an earlier turn left waiting, and that the client has now approved."""
+    def approvals(self, history: Transcript) -> list[Approval]:
+        """The calls that an earlier turn left waiting, and that this request's input approves."""
+        return []
+
+    @classmethod
+    def denials(cls, history: Transcript) -> list[Approval]:
+        """Those that it denies, whether or not it declares the tool. One that has run all the same is shown."""
         return []
 
     async def aclose(self) -> None:  # noqa: B027

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from proxy.settings import Settings
-from proxy.tools.base import HostedTool
+from proxy.tools.base import Approval, HostedTool
 from proxy.tools.mcp.tool import McpTool
 from proxy.translation.hosted_items import HostedItem, ItemRole
 from proxy.translation.transcript import Transcript
@@ -25,6 +25,9 @@ class ToolRegistry:
         self.item_types = {name: item for tool in tools for name, item in tool.item_types.items()}
         declaration_types = {name: kind for tool in tools for name, kind in tool.declaration_types.items()}
 
+        self._approval_fields = {name: item.approval_field for name, item in self.item_types.items()}
+        self._approval_marks = [name.encode() for name, field in self._approval_fields.items() if field]
+
         any_item: Any = tagged(ITEM_TYPES | self.item_types)
         any_tool: Any = tagged(CLIENT_TOOL_TYPES | declaration_types, lambda _: "function")
         self.items_adapter: TypeAdapter[list[Item | HostedItem]] = TypeAdapter(list[any_item])
@@ -39,6 +42,18 @@ class ToolRegistry:
     def create(self, declarations: Sequence[HostedDeclaration], settings: Settings) -> list[HostedTool[Any]]:
         """The tools of one turn."""
         return [self._tool_of[type(declaration)](declaration, settings) for declaration in declarations]
+
+    def denials(self, history: Transcript) -> list[Approval]:
+        return [denial for tool in self._tools for denial in tool.denials(history)] if history.control_items else []
+
+    def approval_of(self, item: Json) -> str | None:
+        """The id of the approval that an item asks for, gives or was run under."""
+        field = self._approval_fields.get(item.get("type", ""))
+        return item.get(field) if field else None
+
+    def may_hold_approvals(self, items: bytes) -> bool:
+        """False if `approval_of` would find nothing in these encoded items."""
+        return any(mark in items for mark in self._approval_marks)
 
     def role_of(self, item: Json) -> ItemRole | None:
         """An output item's role in the tool loop, or None if it belongs to no hosted tool."""

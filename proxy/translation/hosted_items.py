@@ -31,6 +31,10 @@ class HostedItem(ABC):
     """The texts of the item that stream."""
     when_cut_off: ClassVar[Json] = {}
     """Fields that mark an item with no `status` as unfinished, where it has not set them itself."""
+    progress_event: ClassVar[str] = ""
+    """What the type of its `in_progress`, `completed` and `failed` events starts with, if it has those."""
+    approval_field: ClassVar[str] = ""
+    """The field with the id of the approval that it is about. Deleting the item erases that call's recorded result."""
 
     @abstractmethod
     def entries(self) -> Sequence[Entry]:

@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Self
 
-from proxy.translation.channels import ARGUMENTS, MODEL_CHANNELS, TEXT, Channel
+from proxy.translation.channels import ARGUMENTS, INPUT, MODEL_CHANNELS, REFUSAL, SUMMARY, TEXT, Channel
 from proxy.translation.events import EventBuffer
 from proxy.translation.hosted_items import HostedItemTypes
 from proxy.wire.codec import Json
 from proxy.wire.events import ITEM_ADDED, ITEM_DONE, ContentEvent, DeltaEvent, Event, ItemEvent, Position
 from proxy.wire.ids import Locator, new_locator
+
+_CHANNELS_OF = {
+    "message": (TEXT, REFUSAL),
+    "reasoning": (SUMMARY,),
+    "function_call": (ARGUMENTS,),
+    "custom_tool_call": (INPUT,),
+}
 
 
 class OpenItem:
@@ -123,6 +130,24 @@ class OutputBuilder:
         for opened in list(self._open.values()):
             self.close(opened, "incomplete")
 
+    def replay(self, item: Json) -> None:
+        """Adds an item that is finished already, with the events that it had when it was made."""
+        hosted = self._hosted.get(item["type"])
+        channels = hosted.channels if hosted else _CHANNELS_OF.get(item["type"], ())
+        empty: Json = {"status": "in_progress"} if "status" in item else {}
+        for channel in channels:
+            empty[channel.parts if channel.part_type else channel.field] = [] if channel.part_type else ""
+        opened = self.open(item | empty)
+        if hosted and hosted.progress_event:
+            opened.report_progress(f"{hosted.progress_event}.in_progress")
+        for channel, holder in _texts_in(item, channels):
+            opened.write(channel, holder[channel.field], holder.get("logprobs") or ())
+            opened.end_text()
+        if hosted and hosted.progress_event and item.get("status") != "incomplete":
+            opened.report_progress(f"{hosted.progress_event}.{'failed' if item.get('error') else 'completed'}")
+        self.items[self._open.pop(opened.index).index] = item
+        self._events.emit(ItemEvent, ITEM_DONE, opened.index, item)
+
     def restore(self, events: Iterable[Event]) -> None:
         """Rebuilds the output from the events that another process emitted, without emitting them again."""
         channels = [*MODEL_CHANNELS, *chain.from_iterable(item.channels for item in self._hosted.values())]
@@ -141,3 +166,11 @@ class OutputBuilder:
                 case ContentEvent() if event.type in done_events:
                     self._open[event.position.output_index].end_text()
         self._events.enabled = enabled
+
+
+def _texts_in(item: Json, channels: Sequence[Channel]) -> list[tuple[Channel, Json]]:
+    """Each text of an item in order, as its channel and the item or part that holds it."""
+    by_part = {channel.part_type: channel for channel in channels if channel.part_type}
+    lists = dict.fromkeys(channel.parts for channel in by_part.values())
+    texts = [(channel, item) for channel in channels if not channel.part_type]
+    return texts + [(by_part[part["type"]], part) for name in lists for part in item[name]]

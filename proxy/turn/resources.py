@@ -5,6 +5,7 @@ from functools import partial
 
 from proxy.history.item_reader import ItemReader
 from proxy.history.loader import HistoryLoader
+from proxy.store.once import Once
 from proxy.store.store import Store
 from proxy.store.turns import Address
 from proxy.tasks import TaskPool
@@ -22,6 +23,10 @@ class TurnResources:
     reader: ItemReader
     registry: ToolRegistry
     tasks: TaskPool
+
+    @property
+    def once(self) -> Once:
+        return Once(self.store, self.tasks.spawn)
 
     def new_output(self, address: Address, events: EventBuffer) -> OutputBuilder:
         """An empty output for the turn at `address`, which seals reasoning for that turn's tenant."""

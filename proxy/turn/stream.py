@@ -23,15 +23,12 @@ class TurnResult(NamedTuple):
     plan: TurnPlan
     record: NewTurn
     error: ApiError | None
+    conversation: Conversation | None
+    """The conversation that the turn joins. One that failed joins only if it has run a tool."""
 
     @property
     def response(self) -> Json:
         return self.record.response
-
-    @property
-    def conversation(self) -> Conversation | None:
-        """The conversation that the turn joins. One that failed joins none."""
-        return None if self.error else self.plan.history.conversation
 
 
 class HandedOver(Exception):

@@ -7,11 +7,14 @@ from typing import Any
 from proxy.engines.errors import EngineError
 from proxy.tools.base import HostedTool, ToolExecution
 from proxy.translation.chunk_assembler import ChunkAssembler
-from proxy.translation.entries import ToolKey
+from proxy.translation.entries import Summary, ToolKey
 from proxy.translation.toolset import Tool
 from proxy.turn import compaction
+from proxy.turn.approvals import ApprovedCalls
 from proxy.turn.constraints import ConstraintEnforcer
 from proxy.turn.generator import Generator
+from proxy.turn.idempotency import KeyClaim
+from proxy.turn.joining import EarlierTry
 from proxy.turn.prompt import PromptBuilder
 from proxy.turn.resources import TurnResources
 from proxy.turn.stream import EventStream
@@ -28,12 +31,21 @@ async def show_to_model(resources: TurnResources, prompt: PromptBuilder, items: 
 class ToolLoop:
     """Produces a turn's output. It ends when the model answers, or calls a tool that needs the client."""
 
-    def __init__(self, resources: TurnResources, generator: Generator, stream: EventStream | None = None) -> None:
+    def __init__(
+        self,
+        resources: TurnResources,
+        generator: Generator,
+        stream: EventStream | None = None,
+        key: KeyClaim | None = None,
+    ) -> None:
         plan = generator.prompt.plan
         reported = plan.history.tokens
         self.context_tokens = reported + estimated_tokens(len(plan.input.items)) if reported else 0
         """How full the model's context is, as far as an engine has said."""
-        self.ran_tools = False
+        self.ran_unapproved = False
+        """A call has been started that nothing would keep a retry from making again."""
+        self.approved = ApprovedCalls(resources, plan)
+        self._key = key
         self._resources = resources
         self._generator = generator
         self._prompt = generator.prompt
@@ -48,6 +60,23 @@ class ToolLoop:
     def has_model_output(self) -> bool:
         """Whether there is an output item from after the model was first asked."""
         return self._first_generated is not None and len(self._output.items) > self._first_generated
+
+    @property
+    def ran_tools(self) -> bool:
+        return self.ran_unapproved or self.approved.any_ran
+
+    async def resume(self, earlier: EarlierTry) -> None:
+        """Starts from the output of an earlier try of this request, which its conversation has."""
+        prompt = self._prompt
+        for item in earlier.output:
+            self._output.replay(item)
+        # A summary in the input has replaced the history, and with it the earlier try.
+        loaded = 0 if Summary in map(type, prompt.plan.input.entries) else earlier.loaded
+        if loaded:
+            repeated = set(map(id, prompt.plan.input.entries))
+            prompt.rewrite([entry for entry in prompt.transcript.entries() if id(entry) not in repeated])
+            prompt.extend([], hosted_calls=self._resources.registry.count_calls(earlier.output[:loaded]))
+        await show_to_model(self._resources, prompt, earlier.output[loaded:])
 
     async def run(self) -> str | None:
         """Returns why the answer is incomplete, if it is."""
@@ -72,14 +101,22 @@ class ToolLoop:
         self._prompt.add_hosted_functions(functions)
 
     def close_tools(self) -> None:
+        self.approved.release()
         for tool in self._tools:
-            self._resources.tasks.spawn(tool.aclose())
+            self._resources.tasks.spawn(self._close(tool))
+
+    async def _close(self, tool: HostedTool[Any]) -> None:
+        await self.approved.finish()
+        await tool.aclose()
 
     async def _loop(self) -> str | None:
         output, prompt = self._output, self._prompt
         prompt.allowed_tools()  # A `tool_choice` that names no tool is refused before any approved call runs.
         round_start = len(output.items)
-        executions = [approved for tool in self._tools for approved in tool.resume(output, prompt.transcript)]
+        executions: Sequence[ToolExecution] = ()
+        answers = [approval for tool in self._tools for approval in tool.approvals(prompt.transcript)]
+        if answers := answers + self._resources.registry.denials(prompt.transcript):
+            executions = await self.approved.open(answers, output)
         while True:
             if executions:
                 await self._execute(executions, round_start)
@@ -116,8 +153,10 @@ class ToolLoop:
             raise TypeError(
                 "a hosted tool must open one item with the role CALL for each call, of a type in `item_types`"
             )
-        self.ran_tools = True
+        if self._key:
+            await self._key.before_tools()
         await self._put_on_record()
+        self.ran_unapproved |= self._first_generated is not None
         tasks = [asyncio.create_task(execution.run()) for execution in executions]
         try:
             # In the order of the calls, because some clients rebuild their history from the order of `done` events.

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from proxy.store.backend import Put, StoreError
+
 
 def intercept_store(gateway, wrap, *operations):
     """Replaces each of the backend's `operations` with `wrap(name, operation)`."""
@@ -28,6 +30,33 @@ def record_store_traffic(gateway):
 
     intercept_store(gateway, wrap, "read", "walk", "apply")
     return traffic
+
+
+class WriteFault:
+    """Fails a gateway's next write to a row whose key starts with `prefix`, and then every call while `is_down`.
+
+    The write is made first if it `lands`. If the store does not `go_down`, that write is the only failure.
+    """
+
+    def __init__(self, gateway, prefix, *, lands, in_doubt=True, go_down=False):
+        self.is_down = self.has_struck = False
+
+        def wrap(name, operation):
+            async def faulty(*arguments, **options):
+                if self.is_down:
+                    raise StoreError("down")
+                puts = [write for write in arguments[1].writes if type(write) is Put] if name == "apply" else []
+                if self.has_struck or not any(put.key[0] == prefix and len(put.key) == 33 for put in puts):
+                    return await operation(*arguments, **options)
+                self.has_struck = True
+                if lands:
+                    await operation(*arguments, **options)
+                self.is_down = go_down
+                raise StoreError("timed out", in_doubt=in_doubt)
+
+            return faulty
+
+        intercept_store(gateway, wrap, "read", "walk", "apply")
 
 
 def record_store_calls(gateway):

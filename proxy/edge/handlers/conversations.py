@@ -1,10 +1,9 @@
 """The routes under /v1/conversations."""
 
-from functools import partial
-
 from msgspec import Raw
 from pydantic import TypeAdapter
 
+from proxy.edge.conversation_writes import add_once, create_once
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request
 from proxy.edge.response import Response, json_response
@@ -12,10 +11,9 @@ from proxy.history.listing import ListedItem, as_list, as_listed, own_id
 from proxy.history.listing_cache import Listing
 from proxy.history.loader import lost_items
 from proxy.store.conversations import Conversation
-from proxy.store.turns import Address
+from proxy.turn.approvals import erase_results, erase_results_in
 from proxy.wire.codec import Json, decode, parse_member, validate
 from proxy.wire.errors import missing, not_found
-from proxy.wire.ids import new_locator
 from proxy.wire.items import fill_type
 from proxy.wire.request import Metadata
 
@@ -42,7 +40,7 @@ async def _conversation(request: Request, gateway: Gateway) -> Conversation:
 async def create(request: Request, gateway: Gateway) -> Response:
     members = await request.members()
     metadata, items = _metadata(members), await _items(request, gateway, members)
-    return json_response(await gateway.store.conversations.create(request.caller.tenant, metadata, items))
+    return json_response(await create_once(request, gateway, members, metadata, items))
 
 
 async def retrieve(request: Request, gateway: Gateway) -> Response:
@@ -58,6 +56,7 @@ async def update(request: Request, gateway: Gateway) -> Response:
 
 async def delete(request: Request, gateway: Gateway) -> Response:
     conversation = await _conversation(request, gateway)
+    await erase_results_in(gateway.resources, conversation.partition, conversation.newest, ancestors=True)
     await gateway.store.conversations.delete(conversation)
     return json_response({"id": request.path_param("id"), "object": "conversation.deleted", "deleted": True})
 
@@ -68,9 +67,7 @@ async def add_items(request: Request, gateway: Gateway) -> Response:
         raise missing("items")
     added: list[Json] = []
     if items := await _items(request, gateway, members):
-        address = Address(conversation.partition, new_locator().turn)
-        measure = partial(gateway.loader.size_with, request.caller.tenant, items=items)
-        await gateway.store.conversations.add_items(conversation, address, items, measure)
+        address = await add_once(request, gateway, members, conversation, items)
         for position, item in enumerate(decode(items)):
             added.append(as_listed(item, own_id(address.partition, address.items, position, fill_type(item))))
     return json_response(as_list(added))
@@ -102,5 +99,6 @@ async def retrieve_item(request: Request, gateway: Gateway) -> Response:
 
 async def delete_item(request: Request, gateway: Gateway) -> Response:
     conversation, listed = await _item(request, gateway)
+    await erase_results(gateway.resources, request.caller.tenant, [listed.item])
     await gateway.store.conversations.delete_item(conversation, listed.key, listed.position)
     return json_response(conversation.fields)

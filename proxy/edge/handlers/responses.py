@@ -2,19 +2,25 @@
 
 import asyncio
 import random
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 
 from msgspec import Raw
 
 from proxy.edge.body import split_body
 from proxy.edge.gateway import Gateway
+from proxy.edge.idempotency import KeyedTurn, has_key, locator_of, new_turn_locator
 from proxy.edge.request import Request
 from proxy.edge.response import EventStreamResponse, Response, SseSink, json_response
+from proxy.store.backend import StoreError
+from proxy.store.doubt import retract
 from proxy.store.turns import DONE, Address, StoredTurn, status_of
 from proxy.translation.events import EventBuffer
+from proxy.turn.approvals import erase_results_in
 from proxy.turn.compact_request import compact_history
 from proxy.turn.counting import count_input_tokens
+from proxy.turn.idempotency import KeyClaim, KeyNote
+from proxy.turn.plan import TurnPlan
 from proxy.turn.turn import Turn
 from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError, Cancelled, invalid, missing, not_found
@@ -33,21 +39,84 @@ async def create(request: Request, gateway: Gateway) -> Response:
     if len(body) > _LARGE_BODY:
         await asyncio.sleep(0)  # That took a while. Let other requests run.
     if asked.options.background:
-        plan = await gateway.background.submit(request.caller, asked, members)
-        if not asked.options.stream:
-            return json_response(plan.response)
-        return EventStreamResponse(partial(_follow, request, gateway, plan.address, plan.response, 0, made_it=True))
+        return await _create_in_background(request, gateway, asked, members)
+    run = partial(_run_keyed_turn, members) if has_key(request) else _run_turn
     del body, members  # The answer may take minutes, and `asked` holds its own copy of what it needs.
     if asked.options.stream:
-        return EventStreamResponse(partial(_run_turn, request, gateway, asked))
-    return json_response(await _run_turn(request, gateway, asked, None))
+        return EventStreamResponse(partial(run, request, gateway, asked))
+    return json_response(await run(request, gateway, asked, None))
 
 
-async def _run_turn(request: Request, gateway: Gateway, asked: ResponseRequest, sink: SseSink | None) -> Json:
+async def _run_turn(
+    request: Request,
+    gateway: Gateway,
+    asked: ResponseRequest,
+    sink: SseSink | None,
+    key: KeyClaim | None = None,
+    next_sequence: int = 0,
+) -> Json:
     async with gateway.admission.ticket(request.caller, "sse" if sink else "json") as ticket:
         with request.cancel_on_disconnect(ticket.cancel_scope):
-            plan = await gateway.planner.plan(ticket, asked)
-            return await Turn(gateway.resources, plan, ticket, sink).run()
+            plan = await gateway.planner.plan(ticket, asked, locator=locator_of(key.note.id) if key else None)
+            return await Turn(gateway.resources, plan, ticket, sink, next_sequence=next_sequence, key=key).run()
+
+
+async def _run_keyed_turn(
+    members: dict[str, Raw], request: Request, gateway: Gateway, asked: ResponseRequest, sink: SseSink | None
+) -> Json | None:
+    keyed = KeyedTurn(request, gateway, asked, sink)
+    try:
+        key = await keyed.acquire(members)
+        members.clear()
+        if isinstance(key, KeyClaim):
+            async with key.claim:
+                await keyed.flush()
+                return await _run_turn(request, gateway, asked, sink, key, keyed.next_sequence)
+        response = await keyed.earlier_response(key)
+    except ApiError as error:
+        await keyed.fail(error)
+        return None
+    if sink:
+        await keyed.stream(response)
+    return response
+
+
+async def _create_in_background(
+    request: Request, gateway: Gateway, asked: ResponseRequest, members: dict[str, Raw]
+) -> Response:
+    keyed = KeyedTurn(request, gateway, asked, None)
+    key = await keyed.acquire(members) if has_key(request) else None
+    if isinstance(key, KeyNote):
+        response, address = await keyed.earlier_response(key), keyed.address(key.id)
+        if asked.options.stream and not await gateway.store.jobs.read_log(address, 0):
+            return EventStreamResponse(lambda sink: KeyedTurn(request, gateway, asked, sink).stream(response))
+    else:
+        async with key.claim if key else nullcontext():
+            plan = await _submit(request, gateway, asked, members, key)
+        response, address = plan.response, plan.address
+    if not asked.options.stream:
+        return json_response(response)
+    return EventStreamResponse(
+        partial(_follow, request, gateway, address, response, 0, made_it=not isinstance(key, KeyNote))
+    )
+
+
+async def _submit(
+    request: Request, gateway: Gateway, asked: ResponseRequest, members: dict[str, Raw], key: KeyClaim | None
+) -> TurnPlan:
+    locator = locator_of(key.note.id) if key else new_turn_locator(asked)
+    try:
+        plan = await gateway.background.submit(request.caller, asked, members, locator)
+    except StoreError as error:
+        if error.in_doubt:  # If it was stored, a replica would take it for an orphan and run it.
+            address = Address.of(request.caller.tenant, locator)
+            retraction = gateway.resources.tasks.spawn(retract(gateway.store, address, None))
+            if key:
+                key.claim.end_after(retraction)
+        raise
+    if key:
+        key.keep()
+    return plan
 
 
 async def compact(request: Request, gateway: Gateway) -> Response:
@@ -139,7 +208,9 @@ def _cut_off(response: Json, sequence: int, error: ApiError) -> list[Event]:
 
 
 async def delete(request: Request, gateway: Gateway) -> Response:
-    if not await gateway.store.turns.delete(address_of(request)):
+    address = address_of(request)
+    await erase_results_in(gateway.resources, address.partition, address.response, ancestors=False)
+    if not await gateway.store.turns.delete(address):
         raise not_found("response", request.path_param("id"))
     return json_response({"id": request.path_param("id"), "object": "response", "deleted": True})
 

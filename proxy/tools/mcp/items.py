@@ -32,6 +32,7 @@ class McpListing(HostedItem):
     """An `mcp_list_tools` item: the tools that a server offered. Later turns use it and do not ask again."""
 
     item_role = ItemRole.SETUP
+    progress_event = "response.mcp_list_tools"
     when_cut_off: ClassVar[Json] = {"error": "The listing was cut off."}
 
     server_label: str
@@ -50,6 +51,8 @@ class McpCall(HostedItem):
 
     item_role = ItemRole.CALL
     channels = (ARGUMENTS,)
+    progress_event = "response.mcp_call"
+    approval_field = "approval_request_id"
 
     server_label: str
     name: str
@@ -74,6 +77,7 @@ class McpApprovalRequest(HostedItem):
     """An `mcp_approval_request` item: a call that waits for the client's approval."""
 
     item_role = ItemRole.APPROVAL
+    approval_field = "id"
 
     id: str
     server_label: str
@@ -92,6 +96,7 @@ class McpApprovalResponse(HostedItem):
     """An `mcp_approval_response` item: the client's answer to an approval request."""
 
     item_role = ItemRole.APPROVAL
+    approval_field = "approval_request_id"
 
     approval_request_id: str
     approve: bool

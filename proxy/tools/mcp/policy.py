@@ -92,10 +92,11 @@ def _names(rule: ToolFilter | None, tool: ListedTool) -> bool:
     return rule is not None and rule != ToolFilter() and _matches(rule, tool)
 
 
-def approved_calls(transcript: Transcript) -> list[McpApprovalRequest]:
-    """The calls that this request's own input approves. The first answer to a request is the one that counts.
+def answered_calls(transcript: Transcript, *, approved: bool) -> list[McpApprovalRequest]:
+    """The calls that this request's own input approves, or denies.
 
-    An approval is spent once it is stored or the model has spoken after it, so that a call is never made twice.
+    The first answer to a request is the one that counts. It is spent once it is stored or the model has spoken
+    after it.
     """
     asked: dict[str, McpApprovalRequest] = {}
     answers: dict[str, ControlItem] = {}
@@ -117,7 +118,7 @@ def approved_calls(transcript: Transcript) -> list[McpApprovalRequest]:
                 raise invalid(
                     "input", f"No mcp_approval_request with id {quoted(answer.approval_request_id)} was found."
                 )
-            if answer.approve and answers[request.id] is entry:
+            if answer.approve == approved and answers[request.id] is entry:
                 requests.append(request)
     return requests[::-1]
 

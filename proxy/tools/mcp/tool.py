@@ -2,20 +2,23 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+import time
+from base64 import b32hexencode
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from hashlib import sha256
 from importlib import import_module
 from itertools import islice
 from typing import TYPE_CHECKING, ClassVar, override
 from urllib.parse import parse_qsl
 
-from proxy.settings import Settings
-from proxy.tools.base import HostedTool, ToolExecution
+from proxy.settings import DAY, Settings
+from proxy.tools.base import Approval, HostedTool, ToolExecution
 from proxy.tools.mcp import policy
 from proxy.tools.mcp.declaration import McpServer
 from proxy.tools.mcp.items import ARGUMENTS, ListedTool, McpApprovalRequest, McpApprovalResponse, McpCall, McpListing
-from proxy.translation.output import OpenItem, OutputBuilder
+from proxy.translation.output import OutputBuilder
 from proxy.translation.toolset import Tool
 from proxy.translation.transcript import Transcript
 from proxy.wire.codec import Json, encode, parse_leniently
@@ -29,6 +32,9 @@ _HIDDEN = "\ud800"
 """Marks a secret's place. No text holds it, and it is too short for a later secret to match within it."""
 _LISTINGS_TRIED = 16
 _CHECK_DIGITS = 8
+_TIMED_CHECK = re.compile("[0-9a-v]{8}")
+_TIMED_CHECKS = 32**_CHECK_DIGITS
+_FIRST_TIMED = 1_700_000_000
 _INVALID_PARAMS = -32602
 
 
@@ -52,7 +58,7 @@ class McpTool(HostedTool[McpServer]):
     @override
     def check(cls, declarations: Sequence[McpServer], history: Transcript, settings: Settings) -> None:
         policy.check_servers(declarations, settings.mcp_allow)
-        for request in policy.approved_calls(history):
+        for request in policy.answered_calls(history, approved=True):
             if all(server.server_label != request.server_label for server in declarations):
                 label = quoted(request.server_label)
                 raise invalid("tools", f"A call to {label} is approved, but it is not in 'tools'.")
@@ -64,14 +70,33 @@ class McpTool(HostedTool[McpServer]):
             self._session = self._session or module.McpSession(self.declaration, self.settings)
         return self._session
 
+    def _digest(self, item_id: str, *facts: object) -> str:
+        server = self.declaration
+        return sha256(encode([item_id, server.server_label, server.public_url, *facts])).hexdigest()
+
     def _bound_id(self, item_id: str, *facts: object) -> str:
         """An id that ends in a digest of what its item is about, so that it cannot be moved to anything else."""
-        server = self.declaration
-        digest = sha256(encode([item_id, server.server_label, server.public_url, *facts]))
-        return item_id + digest.hexdigest()[:_CHECK_DIGITS]
+        return item_id + self._digest(item_id, *facts)[:_CHECK_DIGITS]
 
     def _is_bound(self, item_id: str | None, *facts: object) -> bool:
         return item_id is not None and item_id == self._bound_id(item_id[:-_CHECK_DIGITS], *facts)
+
+    def _approval_id(self, item_id: str, name: str, arguments: str) -> str:
+        """A bound id that also tells its age. An id has no room for both, so it ends in the sum of digest and time."""
+        digest = int(self._digest(item_id, name, arguments), 16)
+        return item_id + b32hexencode(((digest + int(time.time())) % _TIMED_CHECKS).to_bytes(5)).decode().lower()
+
+    def _asked_at(self, request: McpApprovalRequest) -> int | None:
+        """The time in an approval's id, or None if it is from before ids had one. Raises if it is another call's."""
+        if self._is_bound(request.id, request.name, request.arguments):
+            return None
+        item_id, check = request.id[:-_CHECK_DIGITS], request.id[-_CHECK_DIGITS:]
+        if _TIMED_CHECK.fullmatch(check):
+            digest = int(self._digest(item_id, request.name, request.arguments), 16)
+            asked_at: int = (int(check, 32) - digest) % _TIMED_CHECKS
+            if _FIRST_TIMED < asked_at < time.time() + DAY:
+                return asked_at
+        raise invalid("input", f"The approval of {quoted(request.id)} is for another call or another server.")
 
     def _redacted(self, text: str, *, is_result: bool = False) -> str:
         """The text without the credentials that the server was sent, in case it quotes them."""
@@ -129,57 +154,45 @@ class McpTool(HostedTool[McpServer]):
         return tools
 
     @override
-    def resume(self, output: OutputBuilder, history: Transcript) -> list[ToolExecution]:
-        requests = [r for r in policy.approved_calls(history) if r.server_label == self.declaration.server_label]
-        for request in requests:
-            if not self._is_bound(request.id, request.name, request.arguments):
-                raise invalid("input", f"The approval of {quoted(request.id)} is for another call or another server.")
-            if request.name not in self._listed:
-                raise invalid(
-                    "tools", f"The approved tool {quoted(request.name)} is no longer among the allowed tools."
-                )
-        return [self._open(output, request.name, request.arguments, request.id) for request in requests]
+    def approvals(self, history: Transcript) -> list[Approval]:
+        requests = policy.answered_calls(history, approved=True)
+        return [
+            self._approval(request) for request in requests if request.server_label == self.declaration.server_label
+        ]
+
+    def _approval(self, request: McpApprovalRequest) -> Approval:
+        asked_at = self._asked_at(request)
+        if request.name not in self._listed:
+            raise invalid("tools", f"The approved tool {quoted(request.name)} is no longer among the allowed tools.")
+        return Approval(
+            request.id, _opener(request), partial(self._result_of, request.name, request.arguments), asked_at
+        )
+
+    @classmethod
+    @override
+    def denials(cls, history: Transcript) -> list[Approval]:
+        return [Approval(r.id, _opener(r)) for r in policy.answered_calls(history, approved=False)]
 
     @override
     def start(self, output: OutputBuilder, function: Tool, arguments: str) -> ToolExecution | None:
         name, arguments = function.key.name, arguments.strip() or "{}"
         if not policy.needs_approval(self.declaration, self._listed[name]):
-            return self._open(output, name, arguments, None)
-        item = {"type": "mcp_approval_request", "id": self._bound_id(output.next_id("mcpr"), name, arguments)}
+            call = _CallItem(self.declaration.server_label, name, arguments, None, output)
+            return _McpExecution(call, partial(self._result_of, name, arguments))
+        item = {"type": "mcp_approval_request", "id": self._approval_id(output.next_id("mcpr"), name, arguments)}
         output.close(
             output.open(item | {"server_label": self.declaration.server_label, "name": name, "arguments": arguments})
         )
         return None
 
-    def _open(self, output: OutputBuilder, name: str, arguments: str, approval: str | None) -> ToolExecution:
-        call = output.open(
-            {
-                "type": "mcp_call",
-                "id": output.next_id("mcp"),
-                "status": "in_progress",
-                "server_label": self.declaration.server_label,
-                "name": name,
-                "arguments": "",
-                "approval_request_id": approval,
-                "output": None,
-                "error": None,
-            }
-        )
-        call.report_progress("response.mcp_call.in_progress")
-        call.write(ARGUMENTS, arguments)
-        call.end_text()
-        return _McpExecution(self, output, call)
-
-    async def result_of(self, name: str, arguments: str) -> Json:
+    async def _result_of(self, name: str, arguments: str) -> Json:
         """The `output` or the `error` of a call."""
         try:
             if not isinstance(given := parse_leniently(arguments), dict):
                 raise policy.McpFailure("The arguments are not a JSON object.", _INVALID_PARAMS)
             text, failed = await (await self._connection()).call(name, given)
         except policy.McpFailure as failure:
-            return {
-                "error": {"type": "mcp_protocol_error", "code": failure.code, "message": self._redacted(str(failure))}
-            }
+            return _protocol_error(failure.code, self._redacted(str(failure)))
         if failed:
             return {
                 "error": {"type": "mcp_tool_execution_error", "content": self._redacted(text) or "The tool failed."}
@@ -192,16 +205,57 @@ class McpTool(HostedTool[McpServer]):
             await self._session.aclose()
 
 
-@dataclass(slots=True)
-class _McpExecution:
-    tool: McpTool
-    output: OutputBuilder
-    call: OpenItem
+class _CallItem:
+    """An open `mcp_call` item."""
 
-    async def run(self) -> None:
-        self.call.item |= await self.tool.result_of(self.call.item["name"], self.call.item["arguments"])
+    def __init__(
+        self, server_label: str, name: str, arguments: str, approval: str | None, output: OutputBuilder
+    ) -> None:
+        self._output = output
+        self._call = call = output.open(
+            {
+                "type": "mcp_call",
+                "id": output.next_id("mcp"),
+                "status": "in_progress",
+                "server_label": server_label,
+                "name": name,
+                "arguments": "",
+                "approval_request_id": approval,
+                "output": None,
+                "error": None,
+            }
+        )
+        call.report_progress("response.mcp_call.in_progress")
+        call.write(ARGUMENTS, arguments)
+        call.end_text()
+
+    def set_result(self, result: Json) -> None:
+        self._call.item |= result
+
+    def set_notice(self, text: str, *, is_error: bool) -> None:
+        self.set_result(_protocol_error(policy.INTERNAL_ERROR, text) if is_error else {"output": text})
 
     def close(self) -> None:
-        status = "failed" if self.call.item["error"] else "completed"
-        self.call.report_progress(f"response.mcp_call.{status}")
-        self.output.close(self.call, status)
+        status = "failed" if self._call.item["error"] else "completed"
+        self._call.report_progress(f"response.mcp_call.{status}")
+        self._output.close(self._call, status)
+
+
+def _opener(request: McpApprovalRequest) -> Callable[[OutputBuilder], _CallItem]:
+    return partial(_CallItem, request.server_label, request.name, request.arguments, request.id)
+
+
+def _protocol_error(code: int, message: str) -> Json:
+    return {"error": {"type": "mcp_protocol_error", "code": code, "message": message}}
+
+
+@dataclass(slots=True)
+class _McpExecution:
+    item: _CallItem
+    call: Callable[[], Awaitable[Json]]
+
+    async def run(self) -> None:
+        self.item.set_result(await self.call())
+
+    def close(self) -> None:
+        self.item.close()

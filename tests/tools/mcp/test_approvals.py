@@ -5,7 +5,7 @@ import pytest
 from tests.support.client import after, items_of, text_of, user
 from tests.support.conversations import Conversation
 from tests.support.engine import PADDING, RESET, Answer
-from tests.support.mcp_server import mcp_calls
+from tests.support.mcp_server import approval_of, mcp_calls
 from tests.support.shapes import portable_messages
 
 ADD, PAY = ("add", {"a": 1, "b": 2}), ("pay", {"to": "Ada"})
@@ -17,10 +17,6 @@ def approval_tools(mcp_server):
     return [mcp_server.tool(require_approval=None)]
 
 
-def answer(request, approve=True, **more):
-    return {"type": "mcp_approval_response", "approval_request_id": request["id"], "approve": approve, **more}
-
-
 async def ask(client, engine, tools, *wanted, **body):
     engine.will(mcp_calls(*wanted or [PAY]))
     response = await client.stream_to_end(input="a", tools=tools, **body)
@@ -30,10 +26,10 @@ async def ask(client, engine, tools, *wanted, **body):
 async def test_by_default_a_call_waits_and_is_then_made_once(replica_a, replica_b, engine, mcp_server, approval_tools):
     first, request = await ask(replica_a, engine, approval_tools)
     assert (request["name"], request["arguments"], mcp_server.ran) == ("pay", '{"to": "Ada"}', [])
-    second = await replica_b.stream_to_end(input=[answer(request)], tools=approval_tools, **after(first))
+    second = await replica_b.stream_to_end(input=[approval_of(request)], tools=approval_tools, **after(first))
     assert items_of(second, "mcp_call")[0]["approval_request_id"] == request["id"]
     assert engine.said == [("user", "a"), ("assistant", ""), ("tool", "paid Ada")]
-    await replica_a.create(input=[answer(request), user("b")], tools=approval_tools, **after(second))
+    await replica_a.create(input=[approval_of(request), user("b")], tools=approval_tools, **after(second))
     assert mcp_server.ran == ["pay Ada"]
 
 
@@ -42,7 +38,9 @@ async def test_each_call_has_its_own_answer_and_the_model_hears_of_a_denial(
 ):
     first, paying, adding, _ = await ask(replica_a, engine, approval_tools, PAY, ADD, ("pay", {"to": "Unanswered"}))
     await replica_a.create(
-        input=[answer(paying, False, reason="Too dear."), answer(adding)], tools=approval_tools, **after(first)
+        input=[approval_of(paying, False, reason="Too dear."), approval_of(adding)],
+        tools=approval_tools,
+        **after(first),
     )
     results = [
         message["content"] for message in portable_messages(engine.last["messages"]) if message["role"] == "tool"
@@ -73,7 +71,7 @@ async def test_a_client_that_replays_can_approve_only_the_call_that_was_asked_ab
     first, request = await ask(replica_a, engine, approval_tools, store=False)
 
     def replay(**changes):
-        return [user("a"), first["output"][0], request | changes, answer(request)]
+        return [user("a"), first["output"][0], request | changes, approval_of(request)]
 
     await replica_a.refused(input=replay(arguments='{"to": "Eve"}'), tools=approval_tools)
     await replica_a.refused(input=replay(name="add"), tools=approval_tools)
@@ -91,7 +89,7 @@ async def test_an_approval_from_another_chain_is_refused(replica_a, engine, mcp_
         await ask(replica_a, engine, approval_tools),
         await ask(replica_a, engine, approval_tools),
     )
-    error = await replica_a.refused(input=[answer(request)], tools=approval_tools, **after(other))
+    error = await replica_a.refused(input=[approval_of(request)], tools=approval_tools, **after(other))
     assert (request["id"] in error["message"], mcp_server.ran) == (True, [])
 
 
@@ -100,7 +98,7 @@ async def test_a_chain_goes_on_when_the_turn_that_asked_is_deleted(
     replica_a, engine, mcp_server, approval_tools, approve
 ):
     first, request = await ask(replica_a, engine, approval_tools)
-    second = await replica_a.create(input=[answer(request, approve)], tools=approval_tools, **after(first))
+    second = await replica_a.create(input=[approval_of(request, approve)], tools=approval_tools, **after(first))
     await replica_a.ok("DELETE", f"/v1/responses/{first['id']}")
     assert text_of(await replica_a.create(input="b", tools=approval_tools, **after(second))) == "ok"
     assert mcp_server.ran == ["pay Ada"] * approve
@@ -112,7 +110,7 @@ async def test_deleting_a_conversations_item_never_makes_a_call_again(
 ):
     talk = await Conversation.start(replica_a)
     _, request = await ask(replica_a, engine, approval_tools, conversation=talk.id)
-    await replica_a.create(input=[answer(request)], tools=approval_tools, conversation=talk.id)
+    await replica_a.create(input=[approval_of(request)], tools=approval_tools, conversation=talk.id)
     await talk.remove(next(item for item in await talk.items() if item["type"] == kind))
     await replica_a.create(input="b", tools=approval_tools, conversation=talk.id)
     assert mcp_server.ran == ["pay Ada"]
@@ -122,7 +120,7 @@ async def test_an_approval_is_spent_once_it_is_stored_even_on_the_replica_that_s
     replica_a, engine, mcp_server, approval_tools
 ):
     first, request = await ask(replica_a, engine, approval_tools)
-    warm_up = await replica_a.create(input=[answer(request)], tools=approval_tools, generate=False, **after(first))
+    warm_up = await replica_a.create(input=[approval_of(request)], tools=approval_tools, generate=False, **after(first))
     await replica_a.create(input="b", tools=approval_tools, **after(warm_up))
     assert mcp_server.ran == []
 
@@ -132,7 +130,7 @@ async def test_a_stored_approval_is_not_used_again_after_a_turn_that_fails(
 ):
     talk = await Conversation.start(replica_a)
     _, request = await ask(replica_a, engine, approval_tools, conversation=talk.id)
-    await talk.add(answer(request))
+    await talk.add(approval_of(request))
     engine.will(Answer(["half", PADDING, RESET]))
     assert (await replica_a.stream_to_end(input=[], tools=approval_tools, conversation=talk.id))["status"] == "failed"
     ran_by_then = mcp_server.ran.copy()
