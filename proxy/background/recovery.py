@@ -66,7 +66,6 @@ class LeaseReaper:
     async def tick(self, *, take_orphans: bool) -> None:
         """Looks at who holds leases and, unless this worker is shutting down, takes those that nobody is running."""
         try:
-            await self._jobs.erase_refused()
             if take_orphans:
                 counts = await self._jobs.count_leases()
                 await self._audit(counts.pop(self._presence.worker, 0))

@@ -41,7 +41,7 @@ class MemoryBudget:
         """An empty reservation. `verify` checks a key that has not been yet, and is called before much is reserved."""
         return Reservation(self, tenant, verify)
 
-    async def wait_for_room(self, reservation: "Reservation", size: int) -> None:
+    async def wait_for_room(self, reservation: "Reservation", size: int, *, patient: bool) -> None:
         """Adds `size` to a reservation as soon as that fits, or raises."""
         tenant, room = reservation.tenant, self.limit.most_for_one - reservation.size
         if size > room:
@@ -50,7 +50,7 @@ class MemoryBudget:
         # Requests that each hold much and need more would wait for one another. The newest gives up its part.
         if reservation.size > COSTLY:
             room -= sum(other.size for other, _ in self._waiting.values() if other.tenant == tenant)
-        if size > room or not self._queue.has_room(tenant):
+        if not patient or size > room or not self._queue.has_room(tenant):
             raise self._refusal(size)
         granted = asyncio.get_running_loop().create_future()
         self._waiting[granted] = reservation, size
@@ -130,13 +130,13 @@ class Reservation:
             self._budget.limit.add(self.tenant, size)
             self.size += size
 
-    async def grow(self, size: int) -> None:
+    async def grow(self, size: int, *, patient: bool = True) -> None:
         """Adds `size`, after a short wait if need be. Raises a 429 or 503, or a 413 if it could never fit."""
         if self.try_grow(size):
             return
         await self.verify()
         if not self.try_grow(size):
-            await self._budget.wait_for_room(self, size)
+            await self._budget.wait_for_room(self, size, patient=patient)
 
     async def resize(self, size: int) -> None:
         if size > self.size:
@@ -169,6 +169,24 @@ async def reserve(size: int) -> None:
     """Adds `size` bytes to the current request's reservation until it ends. Outside a request it does nothing."""
     if (reservation := _current.get()) and not reservation.try_grow(size):
         await reservation.grow(size)
+
+
+async def reserve_taken(size: int) -> None:
+    """As `reserve`, for bytes that have been taken already. It does not wait, since only a refusal frees them."""
+    if reservation := _current.get():
+        await reservation.grow(size, patient=False)
+
+
+def count_taken(size: int) -> None:
+    """Counts bytes of work that is not to be refused halfway. They leave less room for new requests."""
+    if reservation := _current.get():
+        reservation.count(size)
+
+
+async def verify_key() -> None:
+    """Has the current request's key checked, unless it has been. Work that is costly but small calls this first."""
+    if reservation := _current.get():
+        await reservation.verify()
 
 
 def unreserve(size: int) -> None:

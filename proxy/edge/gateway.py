@@ -105,6 +105,7 @@ class Gateway:
 
     async def _housekeeping(self) -> None:
         self.cache.expire()
+        metrics.memory_reserved.set(self.memory.limit.used)
         metrics.tasks.set(len(asyncio.all_tasks()))
 
     async def warmed_up(self) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from random import getrandbits
@@ -11,7 +11,7 @@ from msgspec import Raw
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope
 
-from proxy.bounds.memory import current_reservation
+from proxy.bounds.memory import verify_key
 from proxy.edge.body import BodyReader, split_body
 from proxy.settings import LiveSettings
 from proxy.turn.admission import Admission
@@ -80,7 +80,7 @@ class Request:
         return await BodyReader(self._settings.current, self._check_limits).read(self._receive, self.headers)
 
     async def _check_limits(self) -> None:
-        await current_reservation().verify()
+        await verify_key()
         await self._admission.check(self.caller)
 
     async def members(self) -> dict[str, Raw]:
@@ -88,13 +88,17 @@ class Request:
         return await split_body(await self.body() or b"{}")
 
     @contextmanager
-    def cancel_on_disconnect(self, work: CancelScope) -> Iterator[None]:
-        """Within this block, a client that leaves cancels `work`. The body must have been read."""
+    def cancel_on_disconnect(self, work: CancelScope, *, unless: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Within this block, a client that leaves cancels `work`, `unless` that says otherwise then.
+
+        The body must have been read.
+        """
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            work.cancel(Cancelled())
+            if not (unless and unless()):
+                work.cancel(Cancelled())
 
         watcher = asyncio.create_task(watch())
         try:

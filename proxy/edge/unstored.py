@@ -8,17 +8,13 @@ from proxy.bounds.memory import Reservation
 from proxy.history.loaded import LoadedHistory
 
 MAX_UNSTORED = 64
-_COPIES = 3
 
 
 class _Kept(NamedTuple):
     history: LoadedHistory
     response_id: str
     parent_id: str | None
-
-    @property
-    def size(self) -> int:
-        return _COPIES * self.history.size
+    size: int
 
 
 type UnstoredCache = CacheSection[object, OrderedDict[str, _Kept]]
@@ -45,7 +41,7 @@ class UnstoredHistories:
         return next((kept.history for kept in self._newest.values() if kept.response_id == response_id), None)
 
     def add(self, stream_id: str | None, response_id: str, parent_id: str | None, history: LoadedHistory) -> None:
-        kept = _Kept(history, response_id, parent_id)
+        kept = _Kept(history, response_id, parent_id, history.footprint)
         self._reservation.count(kept.size)  # The turn that made it is about to give back as much as it adds.
         self._let_go(stream_id)
         self._newest[stream_id] = kept

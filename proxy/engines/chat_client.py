@@ -8,6 +8,7 @@ from time import perf_counter
 import httpx
 from msgspec import Struct
 
+from proxy.bounds.memory import count_taken
 from proxy.deadline import Deadline
 from proxy.engines import estimates, quirks
 from proxy.engines.chat_request import ChatRequest
@@ -24,6 +25,8 @@ from proxy.wire.response import estimated_tokens, token_count
 
 _USAGE_SECONDS = 5
 _CLOSE_SECONDS = 0.25
+_COUNT_EVERY = 256 * 1024
+_OUTPUT_COPIES, _CHUNK_ENVELOPE, _PER_FRAGMENT = 6, 300, 96
 
 
 class ChatClient(Struct):
@@ -96,8 +99,12 @@ class ChatClient(Struct):
     async def _read_stream(self, response: httpx.Response, reply: ChunkAssembler, deadline: Deadline) -> None:
         reader, flush, silence = ChunkReader(), self.flush, self.router.fleet.settings.silence_timeout
         first_at, deltas, has_output = 0.0, 0, False
+        unread, counted = _COUNT_EVERY, 0
         async for data in stream_of(response):
             _feed(reply, reader.feed(data))
+            if (unread := unread - len(data)) < 0:
+                count_taken(_output_size(_COUNT_EVERY - unread, reply.deltas - counted))
+                unread, counted = _COUNT_EVERY, reply.deltas
             if reply.deltas > deltas:
                 if not deltas:
                     first_at = perf_counter()
@@ -126,6 +133,11 @@ def _unreported_tokens(request: ChatRequest, reply: ChunkAssembler, seconds: flo
     if request.fields["stream"] or reply.finish_reason:
         return tokens
     return tokens + estimates.unseen_tokens(seconds, request.fields.get("max_tokens"))
+
+
+def _output_size(streamed: int, deltas: int) -> int:
+    """The memory for what so many bytes of a stream gave: text and logprobs, and their copies in the last events."""
+    return _OUTPUT_COPIES * max(streamed - _CHUNK_ENVELOPE * deltas, 0) + _PER_FRAGMENT * deltas
 
 
 def _is_stream(response: httpx.Response, *, asked: bool) -> bool:

@@ -9,12 +9,12 @@ from hashlib import sha256
 from urllib.parse import unquote_to_bytes
 
 from proxy.bounds.cache import Cache, CacheSection
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.bounds.keyed_lock import KeyedLock
-from proxy.bounds.memory import reserve
+from proxy.bounds.memory import reserve, verify_key
 from proxy.history import pdf_text
 from proxy.settings import MIB
-from proxy.translation.footprint import parsed_size
 from proxy.wire.errors import invalid, quoted
 from proxy.wire.items import FilePart
 
@@ -53,6 +53,7 @@ class DocumentReader:
                 if data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-"):
                     key = (tenant, sha256(data).digest())
                     if (text := self._extracted.get(key)) is None:
+                        await verify_key()
                         async with self._turn_of[tenant]:
                             text = self._extracted.get(key) or await self._pdf_text(data)
                         self._extracted.put(key, text, len(text))

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from proxy.bounds.memory import reserve
+from proxy.bounds.footprint import LARGE, SMALL_COPIES, parsed_size
+from proxy.bounds.memory import PER_REQUEST, reserve, reserve_taken
 from proxy.history.item_reader import BATCH, ItemReader
 from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
 from proxy.history.references import referenced_items
@@ -16,7 +17,6 @@ from proxy.history.replays import ReplayCache
 from proxy.settings import MIB, LiveSettings
 from proxy.store.records import CompressedPrefix
 from proxy.translation.entries import Entry
-from proxy.translation.footprint import parsed_size
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.wire.codec import decode, encode, parse_json, split_array
 from proxy.wire.errors import invalid, quoted
@@ -66,6 +66,10 @@ class InputReader:
             last_output = await self._reader.stored_entries(tenant, decode(history.last_output))
             counted = 0 if may_shrink else history.size
             given = await self._read(tenant, past, sent, "input", last_output, counted)
+        # A small body has reserved only by its length, which tiny items and tools' schemas outgrow.
+        excess = given.transcript.footprint - history.transcript.footprint - SMALL_COPIES * len(given.items)
+        if len(sent) <= LARGE and excess > PER_REQUEST:
+            await reserve_taken(excess)
         transcript = given.transcript.in_conversation(given.entries) if history.conversation else given.transcript
         if (size := history.size + len(given.items)) > settings.max_history:
             size = history.size_with(given.items, transcript)

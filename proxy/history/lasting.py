@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.history.item_reader import ItemReader
 from proxy.history.listing import own_id
 from proxy.translation.entries import ControlItem, Entry, Message, Summary, ToolResult, joined
-from proxy.translation.footprint import parsed_size
 from proxy.wire.codec import Json, decode, encode
 from proxy.wire.items import fill_type
 

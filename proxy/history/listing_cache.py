@@ -5,6 +5,7 @@ from contextlib import aclosing
 from itertools import islice
 
 from proxy.bounds.cache import Cache, CacheSection
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.bounds.keyed_lock import KeyedLock
 from proxy.bounds.memory import reserve
@@ -14,7 +15,6 @@ from proxy.store.item_rows import DELETED_ITEM, RowItems, piece_key, whole_key
 from proxy.store.reading import Walk, read_rows
 from proxy.store.store import Store
 from proxy.store.turns import DELETED, DONE, Address, status_of
-from proxy.translation.footprint import parsed_size
 from proxy.wire.codec import Json, decode
 from proxy.wire.errors import invalid, quoted
 from proxy.wire.items import fill_type

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from operator import attrgetter
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.history.item_reader import BATCH
 from proxy.history.lasting import brief
@@ -13,7 +14,6 @@ from proxy.store.backend import Backend
 from proxy.store.item_rows import PIECE_ITEMS, RowItems, piece_key, whole_key
 from proxy.store.reading import read_rows
 from proxy.store.turns import Address
-from proxy.translation.footprint import parsed_size
 from proxy.wire.codec import decode, encode
 from proxy.wire.ids import locate_item
 from proxy.wire.items import fill_type

@@ -4,6 +4,7 @@ import asyncio
 
 from msgspec import Raw
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.history.item_reader import BATCH, ItemReader
 from proxy.history.loaded import Span
@@ -11,7 +12,7 @@ from proxy.history.scan import ScannedRow
 from proxy.settings import MIB
 from proxy.store.turns import Address
 from proxy.translation.entries import Deletion, Entry, SetAside
-from proxy.translation.footprint import footprint, parsed_size
+from proxy.translation.footprint import footprint
 from proxy.translation.transcript import Transcript
 from proxy.wire.codec import decode, encode, split_array
 

@@ -59,6 +59,7 @@ store_used = _latest("store_used_bytes", "Redis's memory in use, or the SQLite f
 store_capacity = _latest("store_capacity_bytes", "Redis's maxmemory (0 for none), or the most the file can grow to")
 
 background_turns = cache(_total("background_turns", "Background turns: queued or running", "state").labels)
+memory_reserved = _total("memory_reserved_bytes", "Memory that requests have reserved, as of the last two seconds")
 tasks = _total("tasks", "Tasks on the event loop, as of the last two seconds")
 settings_ok = _latest("settings_ok", "0 while the settings file on disk is one that was refused")
 

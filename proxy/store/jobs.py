@@ -78,7 +78,6 @@ class Jobs:
     ) -> None:
         self.creating: set[Address] = set()
         """The turns that are being stored. Each may have its lease already."""
-        self._in_doubt: set[Address] = set()
         self._backend = backend
         self._presence = presence
         self._settings = settings
@@ -108,19 +107,10 @@ class Jobs:
         try:
             await self._turns.add(turn, claim.state, also)
         except StoreError as error:
-            if error.in_doubt:
-                self._in_doubt.add(turn.address)
-            elif error.code == "store_full":
+            if error.code == "store_full" and not error.in_doubt:
                 with suppress(StoreError):
                     await self.release(turn.address)
             raise
-
-    async def erase_refused(self) -> None:
-        """Erases the turns that may have been stored though their callers got an error, so that nobody runs them."""
-        for address in list(self._in_doubt):
-            await self._turns.delete(address)
-            await self.release(address)
-            self._in_doubt.discard(address)
 
     async def _appending(self, address: Address, chunk: EventChunk) -> list[Write]:
         settings = self._settings.current

@@ -13,8 +13,13 @@ from proxy.store.backend import now_ms
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError
 
-FORMAT_VERSION = 1
-_PLAIN, _ZSTD = bytes([FORMAT_VERSION, 0]), bytes([FORMAT_VERSION, 1])
+FORMAT_VERSION = 2
+"""The newest that this release reads. A record has the oldest that reads it rightly, so that replicas can be mixed."""
+_PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
+_WITH_PIECES = b"\x02"
+_ANY_PLAIN, _ANY_ZSTD = (
+    tuple(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)) for packing in (0, 1)
+)
 _COMPRESS_FROM = 4096
 _BLOCK = 64 * 1024
 _THREAD_FROM = 1024 * 1024
@@ -82,14 +87,16 @@ def _compressed(parts: list[memoryview]) -> list[bytes]:
 
 
 async def pack_value(value: object) -> bytes:
-    return await pack(encode(value))
+    data = await pack(encode(value))
+    # A release that knows no pieces would take the first item of one for the first of its row.
+    return _WITH_PIECES + data[1:] if isinstance(value, ItemsRecord) and value.first else data
 
 
 def unpack(data: bytes) -> bytes:
     """The JSON document in a stored value."""
-    if data.startswith(_PLAIN):
+    if data.startswith(_ANY_PLAIN):
         return data[2:]
-    if data.startswith(_ZSTD):
+    if data.startswith(_ANY_ZSTD):
         return zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress(memoryview(data)[2:])
     raise ApiError(500, "unknown_record_format", "A newer release of the gateway stored this. Upgrade this replica.")
 
@@ -100,7 +107,7 @@ def unpack_value[T](data: bytes, kind: type[T]) -> T:
 
 def inflated_size(data: bytes) -> int:
     """The length of the document in a stored value, which the headers of its frames give."""
-    if not data.startswith(_ZSTD):
+    if not data.startswith(_ANY_ZSTD):
         return len(data)
     size, at = 0, len(_ZSTD)
     while at < len(data):
@@ -118,7 +125,7 @@ def inflated_size(data: bytes) -> int:
 async def inflate(data: bytes, held: Holding) -> bytes:
     """The JSON document in a stored value. `held` grows by its length first."""
     await held.grow(size := inflated_size(data))
-    if size < _THREAD_FROM or not data.startswith(_ZSTD):
+    if size < _THREAD_FROM or not data.startswith(_ANY_ZSTD):
         return unpack(data)
     return await asyncio.to_thread(_inflated, data, size)
 

@@ -1,4 +1,4 @@
-"""How much memory parsed values take."""
+"""Measures the memory that values take. `bounds/footprint.py` estimates it before they are parsed."""
 
 import gc
 from sys import getsizeof
@@ -7,7 +7,6 @@ from typing import Any
 _ALLOCATION = 8
 """What the allocator wastes on an object, on average."""
 _WIDE_HEADER = getsizeof(b"\xe9\xe9".decode("latin-1")) - 3
-_PARSED_OBJECT = 600
 
 
 def footprint(*values: object) -> int:
@@ -29,12 +28,3 @@ def _wide_text_size(text: str) -> int:
     size = getsizeof(text)
     has_copy = (size - _WIDE_HEADER) / (len(text) + 1) not in (1, 2, 4)
     return size if has_copy else size + len(text.encode(errors="replace"))
-
-
-def parsed_size(document: bytes) -> int:
-    """An estimate, made before parsing, of what some JSON takes once it has been parsed and encoded again."""
-    if b"\xf0" in document or b"\\ud8" in document:  # One emoji makes every character of its text take four bytes.
-        copies = 6
-    else:
-        copies = 2 if document.isascii() and b"\\u" not in document else 4
-    return copies * len(document) + _PARSED_OBJECT * document.count(b'{"')

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.memory import reserve
 from proxy.history.lasting import SYSTEM_ROLES, brief
 from proxy.history.listing import as_listed
 from proxy.translation.entries import CompactionTrigger
-from proxy.translation.footprint import parsed_size
 from proxy.turn.admission import Ticket
 from proxy.turn.plan import TurnPlan
 from proxy.turn.resources import TurnResources

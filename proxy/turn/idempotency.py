@@ -9,7 +9,6 @@ from hashlib import sha256
 import msgspec
 from msgspec import Raw, Struct
 
-from proxy.bounds.memory import reserve, unreserve
 from proxy.settings import DAY, MIB
 from proxy.store.once import Claim, Once, Place, Record
 from proxy.wire.codec import encode, parse_json
@@ -50,6 +49,9 @@ class KeyClaim:
 
     def keep(self) -> None:
         self.claim.outcome = self.note
+
+    def has_run_tools(self) -> bool:
+        return self.note.ran_tools
 
     async def before_tools(self) -> None:
         """Records that a tool is about to run, so that the key is not freed even if this worker is lost."""
@@ -116,11 +118,9 @@ class IdempotencyKey:
         for name in sorted(members.keys() - _DELIVERY):
             if (member := bytes(members[name])) == b"null":
                 continue
-            parsed_size = 3 * len(member) + 64 * member.count(b",") + 256 * (member.count(b"{") + member.count(b"["))
-            await reserve(parsed_size)
+            # The request has reserved for parsing its body, and this copy is gone before that is done.
             digest.update(_canonical([name, parse_json(member, name)]))
-            unreserve(parsed_size)
-            if parsed_size > MIB:
+            if len(member) > MIB:
                 await asyncio.sleep(0)
         return digest.hexdigest()[:32]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Raw
 from msgspec.structs import replace
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.store.conversations import Conversation
 from proxy.store.once import Claim, Place
@@ -18,7 +19,6 @@ from proxy.store.records import NO_ITEMS, ItemsRecord, inflate_value
 from proxy.store.turns import DELETED, Address, NewTurn, status_of
 from proxy.tools.registry import ToolRegistry
 from proxy.translation.entries import ControlItem
-from proxy.translation.footprint import parsed_size
 from proxy.translation.hosted_items import HostedItem, ItemRole
 from proxy.turn.plan import TurnPlan
 from proxy.turn.resources import TurnResources

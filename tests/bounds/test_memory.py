@@ -121,6 +121,29 @@ async def test_a_body_that_could_never_fit_is_refused_before_it_is_parsed(serve_
     assert reply.status_code == 413 and "--max-memory" in reply.text
 
 
+async def test_a_small_body_of_large_schemas_reserves_what_it_holds(serve_gateway, engine):
+    gateway = await serve_gateway(engine)
+    tool = {"type": "function", "name": "f", "parameters": {"x": [{"a": []}] * 50_000}}
+    declaring = [{"type": "additional_tools", "tools": [tool]}, user("a")]
+    running, resume = await paused_turn(gateway, engine, input=declaring, store=False)
+    assert gateway.memory.limit.used > 12 * MIB
+    resume.set()
+    await running
+
+
+async def test_a_long_stream_counts_what_it_has_gathered(serve_gateway, engine):
+    gateway, resume = await serve_gateway(engine), script_paused_answer(engine, *["x" * 100_000] * 20)
+    streaming = asyncio.create_task(gateway.stream_to_end(input="a"))
+    await until(lambda: gateway.memory.limit.used > 4 * MIB)
+    resume.set()
+    await streaming
+
+
+async def test_a_pdf_is_not_read_for_a_key_that_the_engine_refuses(serve_gateway, engine):
+    gateway, engine.keys = await serve_gateway(engine), ["another"]
+    await gateway.refused(401, input=[user([{"type": "input_file", "file_data": "data:,%25PDF-1.4 broken"}])])
+
+
 async def test_a_large_reply_counts_too(serve_gateway, engine):
     gateway = await serve_gateway(engine, max_memory=SMALL)
     engine.routes["/v1/embeddings"] = lambda asked: {"data": "x" * asked["size"]}

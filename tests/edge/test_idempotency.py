@@ -115,6 +115,19 @@ async def test_a_try_that_ran_a_tool_never_runs_again(replica_a, replica_b, engi
     assert (await replica_b.stream_to_end(**body), mcp_server.ran) == (known, ["pay Ada"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_try_that_has_started_a_tool_outlives_its_client(replica_a, replica_b, engine, mcp_server, key, stream):
+    engine.will(mcp_calls(("ship", {"to": "Ada"})))
+    body = {"input": "a", "tools": [mcp_server.tool()]}
+    first = asyncio.create_task(replica_a.ask(**body, stream=stream))
+    await until(lambda: mcp_server.ran)
+    first.cancel()
+    await asyncio.gather(first, return_exceptions=True)
+    await replica_a.get("/health")  # By now it has seen the client leave.
+    mcp_server.shipped = True
+    assert (text_of(await replica_b.create(**body)), mcp_server.ran) == ("ok", ["ship Ada"])
+
+
 async def test_a_background_turn_is_made_once(replica_a, replica_b, engine, key, replica_store_url):
     resume, body = script_paused_answer(engine), {"input": "a", "background": True}
     first, second = await asyncio.gather(replica_a.create(**body), replica_b.create(**body))

@@ -72,6 +72,15 @@ async def test_its_conversations_are_listed_and_continued(stored_sample, start_a
     assert engine.said == [("user", "Kept.\n\nHello."), ("assistant", "ok"), ("user", "More.")]
 
 
+@pytest.mark.parametrize("stored_sample", range(2, FORMAT_VERSION + 1), indirect=True)
+async def test_its_rows_in_pieces_keep_their_items_and_ids(stored_sample, start_asgi_gateway, engine, store_url):
+    gateway, cut = await start_asgi_gateway(), stored_sample["cut"]
+    listed = await gateway.ok("GET", f"/v1/conversations/{cut['id']}/items?order=asc&limit=100")
+    assert [item["id"] for item in listed["data"]] == cut["items"]
+    await gateway.create(input="More.", conversation=cut["id"])
+    assert set(engine.said[0][1].split()) == {"More.", *map(str, range(40))} - {"35"}
+
+
 async def test_its_logs_are_streamed_and_its_orphans_restarted(stored_sample, start_asgi_gateway, engine):
     gateway = await start_asgi_gateway()
     assert await gateway.all_events(stream_path(stored_sample["events"][0]["response"])) == stored_sample["events"]

@@ -43,6 +43,9 @@ async def fill(gateway, with_secret, engine):
     events = await gateway.all_events(input="Hello.", conversation=talk.id, background=True)
     await talk.remove((await talk.items())[0])
 
+    cut = await Conversation.start(gateway, *(user(f"{number} " * 700) for number in range(40)))
+    await cut.remove((await cut.items())[35])
+
     engine.will(Answer(["Referred to."]))
     replay = await gateway.create(input=LONG_INPUT)
 
@@ -57,6 +60,7 @@ async def fill(gateway, with_secret, engine):
         "erased": erased["id"],
         "conversation": talk.fields,
         "items": await talk.items(),
+        "cut": {"id": cut.id, "items": [item["id"] for item in await cut.items()]},
         "events": events,
         "unfinished": unfinished["id"],
         "compactions": {"Shared summary.": compacted, "Operator's summary.": own},

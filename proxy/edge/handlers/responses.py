@@ -56,7 +56,8 @@ async def _run_turn(
     next_sequence: int = 0,
 ) -> Json:
     async with gateway.admission.ticket(request.caller, "sse" if sink else "json") as ticket:
-        with request.cancel_on_disconnect(ticket.cancel_scope):
+        # Once a tool has started, a repeat of the key can get no turn but this one, so it outlives its client.
+        with request.cancel_on_disconnect(ticket.cancel_scope, unless=key.has_run_tools if key else None):
             plan = await gateway.planner.plan(ticket, asked, locator=locator_of(key.note.id) if key else None)
             return await Turn(gateway.resources, plan, ticket, sink, next_sequence=next_sequence, key=key).run()
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from itertools import takewhile
 
+from proxy.bounds.footprint import parsed_size
 from proxy.bounds.memory import reserve
 from proxy.edge.gateway import Gateway
 from proxy.engines import quirks
@@ -14,7 +15,6 @@ from proxy.history.transcribing import is_in_conversation
 from proxy.store.reading import Walk
 from proxy.store.turns import DELETED, Address, StoredTurn, status_of
 from proxy.translation.entries import SetAside
-from proxy.translation.footprint import parsed_size
 from proxy.turn.plan import TurnPlan
 from proxy.turn.preview import last_request
 from proxy.wire.caller import Caller

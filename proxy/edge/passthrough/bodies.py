@@ -4,11 +4,13 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any, Self
 
+from msgspec import Raw
+
 from proxy.edge.passthrough.multipart import Part, read_form, write_form
 from proxy.engines import quirks
 from proxy.engines.engine import Engine
 from proxy.wire.caller import Caller
-from proxy.wire.codec import encode, parse_member, split_object
+from proxy.wire.codec import encode, parse_member
 from proxy.wire.errors import invalid, quoted
 
 _CHECKED = ("model", "priority", "cache_salt", "stream", "stream_options")
@@ -58,10 +60,12 @@ class JsonBody:
 
     content_type = b"application/json"
 
-    def __init__(self, body: bytes, caller: Caller, *, has_prompt: bool, usage_on_request: bool) -> None:
+    def __init__(
+        self, body: bytes, members: dict[str, Raw], caller: Caller, *, has_prompt: bool, usage_on_request: bool
+    ) -> None:
         self._body = body
         self._caller = caller
-        self._members = split_object(body)
+        self._members = members
         self._has_prompt = self.salted = has_prompt
         # Ollama matches keys in any case, and would act on one that was never checked.
         for name in self._members:

@@ -9,6 +9,7 @@ import httpx
 from starlette.types import Receive, Scope, Send
 
 from proxy.deadline import Deadline
+from proxy.edge.body import split_body
 from proxy.edge.endpoint import Handler
 from proxy.edge.gateway import Gateway
 from proxy.edge.passthrough.bodies import FormBody, JsonBody
@@ -122,7 +123,9 @@ class _Relay:
         given_type = self._request.headers.get(b"content-type", b"")
         if route.form and given_type.lower().startswith(b"multipart/"):
             return await FormBody.read(body, given_type, caller)
-        return JsonBody(body, caller, has_prompt=route.has_prompt, usage_on_request=route.usage_on_request)
+        return JsonBody(
+            body, await split_body(body), caller, has_prompt=route.has_prompt, usage_on_request=route.usage_on_request
+        )
 
     async def _relay(self, body: bytes) -> bytes:
         """Returns the last piece of the reply, which is sent once the tokens are charged."""
