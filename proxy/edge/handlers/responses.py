@@ -55,10 +55,11 @@ async def _run_turn(
     key: KeyClaim | None = None,
     next_sequence: int = 0,
 ) -> Json:
+    # Once a tool has started, a repeat of the key can get no turn but this one, so it outlives its client.
+    locator, must_finish = (locator_of(key.note.id), key.has_run_tools) if key else (None, None)
     async with gateway.admission.ticket(request.caller, "sse" if sink else "json") as ticket:
-        # Once a tool has started, a repeat of the key can get no turn but this one, so it outlives its client.
-        with request.cancel_on_disconnect(ticket.cancel_scope, unless=key.has_run_tools if key else None):
-            plan = await gateway.planner.plan(ticket, asked, locator=locator_of(key.note.id) if key else None)
+        with request.cancel_on_disconnect(ticket.cancel_scope, unless=must_finish):
+            plan = await gateway.planner.plan(ticket, asked, locator=locator)
             return await Turn(gateway.resources, plan, ticket, sink, next_sequence=next_sequence, key=key).run()
 
 
