@@ -115,7 +115,7 @@ class Endpoint:
 def _reservation(gateway: Gateway, caller: Caller | None) -> Reservation:
     if caller is None:
         return gateway.memory.reservation("")
-    verify = None if caller.authenticated else partial(gateway.upstream_auth.verify, caller)
+    verify = None if caller.authenticated else partial(gateway.upstream_auth.screen, caller)
     return gateway.memory.reservation(caller.account, verify)
 
 

@@ -35,6 +35,14 @@ class UpstreamAuth:
         if not caller.scope:  # An app may judge by any header, and asking it costs no round trip.
             self._accepted[caller.tenant] = True
 
+    async def screen(self, caller: Caller) -> None:
+        """Raises if an engine refuses the caller. If none can say, that is left to the request's own call."""
+        try:
+            await self.verify(caller)
+        except ApiError as error:
+            if error.status in (401, 403):
+                raise
+
     async def _ask_engines(self, caller: Caller) -> None:
         if not self._fleet.engines:
             await self._fleet.refresh(caller)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.background import queue
-from proxy.bounds.memory import current_reservation
 from proxy.store import quota
 from tests.support.api_calls import cancel_response
 from tests.support.client import KEY, OTHER_KEY
@@ -153,15 +152,9 @@ async def test_a_queued_turn_runs_once_its_limit_is_lifted_and_another_key_is_wi
 
 async def test_a_turn_keeps_its_requests_memory_until_it_ends(serve, engine):
     gateway = await serve(teams())
-    plan, memory = gateway.inside.planner.plan, gateway.inside.memory.limit
-
-    async def plan_with_memory(*arguments):
-        await current_reservation().grow(10**6)
-        return await plan(*arguments)
-
-    gateway.inside.planner.plan = plan_with_memory
+    memory = gateway.inside.memory.limit
     resume = script_paused_answer(engine)
-    await enqueue(gateway, 1)
+    await gateway.create(input="a" * 300_000, background=True)
     await until(lambda: engine.requests)
     assert memory.held_by("team") >= 10**6
     resume.set()

@@ -16,7 +16,7 @@ from proxy.bounds import memory
 from proxy.settings import MIB, SettingsError, load_settings
 from tests.support.api_calls import incompressible_text
 from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, after, user
-from tests.support.engine import Answer, script_paused_answer
+from tests.support.engine import Answer, Refusal, script_paused_answer
 from tests.support.processes import until
 from tests.support.websocket import last_frame, open_websocket, send_turn
 
@@ -155,6 +155,12 @@ async def test_a_key_is_checked_before_a_large_body_is_read(start_gateway, engin
     gateway, engine.keys = start_gateway(), ["another"]
     async with raw_connections(gateway.server.port, 1, post_head("wrong", 9 * MIB)) as (reader,):
         assert b" 401 " in await reader.readline()
+
+
+async def test_a_large_body_goes_through_to_an_engine_that_cannot_judge_a_key_alone(serve_gateway, engine):
+    answer = {"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}
+    engine.routes["/v1/chat/completions"] = lambda asked: answer if asked else Refusal(500)
+    assert (await (await serve_gateway(engine)).create(**unstored(2 * MIB)))["status"] == "completed"
 
 
 async def test_a_teams_limits_are_checked_before_a_large_body_is_inflated(serve_gateway, engine):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.client import text_of
+from tests.support.client import KEY, TENANT_FLAGS, text_of
 from tests.support.engine import RESET, Answer, Refusal
 from tests.support.processes import until
 
@@ -45,7 +45,7 @@ async def bare_engine(serve_gateway):
     engine = BareEngine()
     async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
         engine.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        engine.gateway = await serve_gateway(engine, probe_interval=3600)
+        engine.gateway = await serve_gateway(engine, probe_interval=3600, api_key=[f"team:{KEY}"])
         yield engine
         for writer in engine.connections:
             writer.close()
@@ -86,7 +86,7 @@ async def test_a_connection_whose_request_was_refused_unread_is_not_used_again(b
 )
 async def test_a_request_that_an_engine_never_reads_leaves_no_socket_open(bare_engine, start_gateway, reply):
     bare_engine.reply, bare_engine.reads_body = reply, False
-    gateway = await asyncio.to_thread(start_gateway, "--probe-interval", 3600, engines=[bare_engine])
+    gateway = await asyncio.to_thread(start_gateway, *TENANT_FLAGS, "--probe-interval", 3600, engines=[bare_engine])
     descriptors = Path(f"/proc/{gateway.server.process.pid}/fd")
 
     def sockets():

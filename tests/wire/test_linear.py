@@ -20,11 +20,11 @@ def test_only_lone_surrogates_are_replaced():
 
 @pytest.mark.parametrize("escape", [rb"\\", rb"\ud83d", rb"\ud83d\ude00"])
 def test_mending_holds_nothing_for_each_escape(escape):
-    document = escape * 20_000
+    document = escape * 100_000
     tracemalloc.start()
     try:
         replace_lone_surrogates(document)
-        assert tracemalloc.get_traced_memory()[1] < 3 * len(document)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(document) + 1_000_000  # Other threads allocate too.
     finally:
         tracemalloc.stop()
 
