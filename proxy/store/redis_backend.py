@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from redis import exceptions
-from redis.asyncio import Redis, RedisCluster
+from redis.asyncio import RedisCluster
 
 from proxy.observe import metrics
 from proxy.store.backend import (
@@ -25,8 +25,9 @@ from proxy.store.backend import (
     holder_name,
     holder_number,
 )
-from proxy.store.redis_client import connect, disconnect, follow_primary
-from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, AutoPipeline
+from proxy.store.redis_client import Deployment
+from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES
+from proxy.store.redis_reader import RedisReader
 from proxy.store.redis_scripts import APPLY, READ_LEASES, SET_LEASE, WALK, Argument, Script
 from proxy.store.redis_writer import RedisWriter, WriteFailed
 from proxy.wire.codec import encode
@@ -41,14 +42,16 @@ class RedisBackend:
     """A `Backend` on one Redis server, on Sentinel or on a Cluster. A row is a hash, and a log is a stream."""
 
     def __init__(self, url: str) -> None:
-        self.client: Redis | RedisCluster = connect(url)
-        self._pipeline = AutoPipeline(self.client)
-        self._writer = RedisWriter(self.client)
+        self._deployment = Deployment(url)
+        self.client = self._deployment.client
+        self._reader = RedisReader(self.client)
+        self._writer = RedisWriter(self._deployment)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def _call(self, operation: str, answer: Awaitable[Any]) -> Any:
         if not self._watchers:
-            self._watchers = [*map(asyncio.create_task, (follow_primary(self.client), self._writer.keep_looking()))]
+            watches = self._deployment.follow_primary(), self._writer.keep_looking()
+            self._watchers = [*map(asyncio.create_task, watches)]
         started = time.perf_counter()
         try:
             return await answer
@@ -62,12 +65,12 @@ class RedisBackend:
     async def _evaluate(self, script: Script, key: str, *arguments: Argument) -> Any:
         """Runs a script that only reads."""
         try:
-            return await self._pipeline.send(script.command(key, *arguments))
+            return await self._reader.submit(script.command(key, *arguments))
         except exceptions.NoScriptError:
-            return await self._pipeline.send(script.command(key, *arguments, cached=False))
+            return await self._reader.submit(script.command(key, *arguments, cached=False))
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        answers = [self._pipeline.send(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
+        answers = [self._reader.submit(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
         return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
     async def walk(
@@ -90,7 +93,7 @@ class RedisBackend:
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         command = ("XRANGE", _prefix(partition) + key, f"{after + 1}-0", "+", "COUNT", limit)
-        entries = await self._call("read_log", self._pipeline.send(command))
+        entries = await self._call("read_log", self._reader.submit(command))
         return [(int(entry_id[:-2]), fields[b"d"]) for entry_id, fields in entries]
 
     async def subscribe(self) -> AsyncIterator[str | None]:
@@ -127,7 +130,7 @@ class RedisBackend:
 
         async def ask() -> list[Any]:
             if not isinstance(client := self.client, RedisCluster):
-                return [await self._pipeline.send(("INFO", *sections))]
+                return [await self._reader.submit(("INFO", *sections))]
             async with asyncio.timeout(COMMAND_TIMEOUT):
                 await client.initialize()
                 return [await client.execute_command("INFO", *sections, target_nodes=n) for n in client.get_primaries()]
@@ -142,11 +145,10 @@ class RedisBackend:
         return StoreUsage(used, capacity, 0 < capacity <= used)
 
     async def aclose(self) -> None:
-        self._pipeline.close()
         for watcher in self._watchers:
             watcher.cancel()
-        await asyncio.gather(self._writer.aclose(), *self._watchers, return_exceptions=True)
-        await disconnect(self.client)
+        await asyncio.gather(self._reader.aclose(), self._writer.aclose(), *self._watchers, return_exceptions=True)
+        await self._deployment.aclose()
 
 
 def _store_error(cause: Exception, *, in_doubt: bool = False) -> StoreError:

@@ -1,27 +1,26 @@
-"""A client for any of the Redis URLs: one server, Sentinel or Cluster, with or without TLS."""
+"""The clients for any of the Redis URLs: one server, Sentinel or Cluster, with or without TLS."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, override
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from redis.asyncio import Redis, RedisCluster, Sentinel, SentinelConnectionPool
+from redis.asyncio import ConnectionPool, Redis, RedisCluster, Sentinel, SentinelConnectionPool
 from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError
 from redis.backoff import NoBackoff
 
 from proxy.settings import SettingsError
-from proxy.store.redis_pipeline import FAILURES
+from proxy.store.redis_pipeline import FAILURES, execute
+from proxy.store.redis_replicas import INFO_REPLICATION, history_in
 
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 _CONNECT_SECONDS = 1.5
 _SENTINEL_POLL = 0.2
-
-type Route = ClusterNode | None
-"""Where a key's commands go: to a node of a Cluster, or else to the client's one primary."""
+_NEVER_SENT = "The command was never sent."
 
 
 class _Opinion(NamedTuple):
@@ -71,16 +70,123 @@ class _PromptSentinel(Sentinel):
         raise MasterNotFoundError(f"No master found for {service_name!r}{cause}")
 
 
-def connect(url: str) -> Redis | RedisCluster:
-    """The client for a URL, which connects at its first command. Raises SettingsError if the URL cannot work."""
-    try:
-        return _client(url)
-    except (ValueError, TypeError):
-        # The cause may quote a part of the password.
-        raise SettingsError("--store: the Redis URL is malformed; percent-encode / @ ? # in a password") from None
+class _Pool(ConnectionPool):
+    """Notes on an error that it arose in connecting. The client raises the same types once a command has left."""
+
+    @override
+    async def get_connection(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await super().get_connection(*arguments, **options)  # type: ignore[no-untyped-call]
+        except FAILURES as error:
+            error.add_note(_NEVER_SENT)
+            raise
 
 
-def _client(url: str) -> Redis | RedisCluster:
+class _SentinelPool(_Pool, SentinelConnectionPool):
+    """The same, for Sentinel."""
+
+
+def was_never_sent(error: Exception) -> bool:
+    """Whether a command to a primary is known to have failed before it left."""
+    return _NEVER_SENT in getattr(error, "__notes__", ())
+
+
+async def close_idle_connections(client: Redis | RedisCluster) -> None:
+    """Frees the sockets to a server that has failed, which would otherwise be held until they were next used."""
+    if isinstance(client, Redis):
+        with suppress(*FAILURES):
+            await client.connection_pool.disconnect(inuse_connections=False)
+
+
+class Deployment:
+    """The servers behind a URL. `client` reaches them all, and each primary also has a plain client, for writing."""
+
+    def __init__(self, url: str) -> None:
+        """Connects at the first command. Raises SettingsError if the URL cannot work."""
+        try:
+            self.client, self._pool_at = _open(url)
+        except (ValueError, TypeError):
+            # The cause may quote a part of the password.
+            raise SettingsError("--store: the Redis URL is malformed; percent-encode / @ ? # in a password") from None
+        pool = self.client.connection_pool if isinstance(self.client, Redis) else None
+        self._sentinel_pool = pool if isinstance(pool, SentinelConnectionPool) else None
+        self.has_sentinel = self._sentinel_pool is not None
+        self._only_primary = [_plain_client(pool)] if pool else []
+        self._servers: dict[tuple[str, int], Redis] = {}
+
+    def _server_at(self, host: str, port: int) -> Redis:
+        if (host, port) not in self._servers:
+            self._servers[host, port] = _plain_client(self._pool_at(host=host, port=port))
+        return self._servers[host, port]
+
+    def primaries(self) -> list[Redis]:
+        """The client of each primary that is known."""
+        if isinstance(self.client, RedisCluster):
+            return [self._server_at(node.host, int(node.port)) for node in self.client.get_primaries()]
+        return self._only_primary
+
+    async def primary_of(self, key: str) -> Redis:
+        """The client of a key's primary. A Cluster's own pipeline would not do: it resends commands without a word."""
+        if not isinstance(self.client, RedisCluster):
+            return self._only_primary[0]
+        await self.client.initialize()
+        node: Any = self.client.get_node_from_key(key)
+        return self._server_at(node.host, int(node.port))
+
+    async def find_again(self, key: str) -> None:
+        """Has a Cluster's client learn where a key is now, which it does when a command of its own is redirected."""
+        if isinstance(self.client, RedisCluster):
+            with suppress(*FAILURES):
+                await self.client.exists(key)
+
+    async def is_still_primary(self, history: bytes | None) -> bool:
+        """Whether the Sentinels, if there are any, agree on a primary that stays, and it has this replication id."""
+        if (pool := self._sentinel_pool) is None:
+            return True
+        asking = (_ask(sentinel, pool.service_name) for sentinel in pool.sentinel_manager.sentinels)
+        answers = await asyncio.gather(*asking, return_exceptions=True)
+        opinions = [answer for answer in answers if isinstance(answer, _Opinion)]
+        newest = [opinion for opinion in opinions if opinion.epoch == max(opinions).epoch]
+        if len({opinion.primary for opinion in newest}) != 1 or any(opinion.is_being_replaced for opinion in newest):
+            return False
+        try:
+            (info,) = await execute(self._server_at(*newest[0].primary), [INFO_REPLICATION])
+        except FAILURES:
+            return False
+        return history_in(info if isinstance(info, bytes) else b"") == history
+
+    async def follow_primary(self) -> None:
+        """Polls Sentinel, and drops every connection when it names another primary.
+
+        After a planned failover the old primary takes writes for some seconds more, and then loses them.
+        """
+        if (pool := self._sentinel_pool) is None:
+            return
+        followed = None
+        while True:
+            with suppress(*FAILURES):
+                before, followed = followed, await pool.get_master_address()  # type: ignore[no-untyped-call]
+                if before and before != followed:
+                    await pool.disconnect(inuse_connections=True)
+            await asyncio.sleep(_SENTINEL_POLL)
+
+    async def aclose(self) -> None:
+        """Closes every connection, and those to the Sentinels."""
+        sentinels = [self._sentinel_pool.sentinel_manager] if self._sentinel_pool else []
+        for client in (self.client, *self._servers.values(), *sentinels):
+            with suppress(*FAILURES):
+                await client.aclose()
+
+
+def _plain_client(pool: ConnectionPool) -> Redis:
+    """A client that returns INFO as it came, since parsing all of it is slow."""
+    client = Redis.from_pool(pool)
+    client.set_response_callback("INFO", lambda response, **_: response)
+    return client
+
+
+def _open(url: str) -> tuple[Redis | RedisCluster, Callable[..., ConnectionPool]]:
+    """The client for a URL, and what makes a pool for one of its servers, given a `host` and a `port`."""
     scheme, _, layout = url.partition("://")[0].partition("+")
     # The backend has one deadline and one retry rule for all three clients, so theirs are off.
     options: dict[str, Any] = {
@@ -91,9 +197,10 @@ def _client(url: str) -> Redis | RedisCluster:
         "protocol": 2,
     }
     if not layout:
-        client = Redis.from_url(url, **options)
+        pool_at = partial(_Pool.from_url, url, **options)
+        client = Redis.from_pool(pool_at())
         client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # Refuses an unknown option.
-        return client
+        return client, pool_at
 
     userinfo, _, location = url.partition("://")[2].rpartition("@")
     hosts, _, rest = location.replace("?", "/?", 1).partition("/")
@@ -112,99 +219,21 @@ def _client(url: str) -> Redis | RedisCluster:
     sentinel_login = {name: query.pop(f"sentinel_{name}", None) for name in login}
     if query:
         raise SettingsError(f"--store: {scheme}+{layout} has no option {next(iter(query))}")
+    # The scheme says what `ssl` does, which a pool does not take.
+    pool_options = {name: value for name, value in (options | login).items() if name != "ssl"}
+    pool_at = partial(_Pool.from_url, f"{scheme}://", **pool_options)
 
     if layout == "cluster":
         nodes = [ClusterNode(host, port) for host, port in addresses]
         options["retry"] = Retry(NoBackoff(), 1)  # Its retry is what learns of a failover.
-        return RedisCluster(
+        cluster = RedisCluster(
             startup_nodes=nodes, require_full_coverage=False, dynamic_startup_nodes=False, **options, **login
         )
+        return cluster, pool_at
     service, _, database = path.partition("/")
     if not service:
         raise SettingsError("--store: name the Sentinel service, as in redis+sentinel://host:26379/mymaster")
     sentinel_options = options | sentinel_login | {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}
     sentinel = _PromptSentinel(addresses, sentinel_kwargs=sentinel_options, **options, **login)
-    master: Redis = sentinel.master_for(unquote(service), db=int(database or 0))
-    return master
-
-
-def _sentinel_pool(client: Redis | RedisCluster) -> SentinelConnectionPool | None:
-    pool = client.connection_pool if isinstance(client, Redis) else None
-    return pool if isinstance(pool, SentinelConnectionPool) else None
-
-
-def has_sentinel(client: Redis | RedisCluster) -> bool:
-    return _sentinel_pool(client) is not None
-
-
-async def is_still_primary(client: Redis | RedisCluster, address: tuple[str, int]) -> bool:
-    """Whether the Sentinels, if there are any, confirm that a server is the primary and is not being replaced."""
-    if (pool := _sentinel_pool(client)) is None:
-        return True
-    asking = (_ask(sentinel, pool.service_name) for sentinel in pool.sentinel_manager.sentinels)
-    opinions = [each for each in await asyncio.gather(*asking, return_exceptions=True) if isinstance(each, _Opinion)]
-    newest = [opinion for opinion in opinions if opinion.epoch == max(opinions).epoch]
-    return bool(newest) and all(opinion.primary == address and not opinion.is_being_replaced for opinion in newest)
-
-
-def routes(client: Redis | RedisCluster) -> list[Route]:
-    """The route to each primary that is known."""
-    return [*client.get_primaries()] if isinstance(client, RedisCluster) else [None]
-
-
-async def route_of(client: Redis | RedisCluster, key: str) -> Route:
-    if not isinstance(client, RedisCluster):
-        return None
-    await client.initialize()
-    return client.get_node_from_key(key)
-
-
-async def refresh_route(client: Redis | RedisCluster, key: str) -> None:
-    """Has a Cluster's client learn where a key is now, which it does when a command of its own is redirected."""
-    if isinstance(client, RedisCluster):
-        with suppress(*FAILURES):
-            await client.exists(key)
-
-
-@asynccontextmanager
-async def borrow(client: Redis | RedisCluster, route: Route) -> AsyncIterator[AbstractConnection]:
-    """An open connection of the client's. After a failure it is closed, since answers may be left unread on it."""
-    pool: Any = None if route else client.connection_pool  # type: ignore[union-attr]
-    connection = route.acquire_connection() if route else await pool.get_connection()
-    try:
-        if route:
-            await connection.connect()
-        yield connection
-    except BaseException:
-        await connection.disconnect(nowait=True)
-        raise
-    finally:
-        if route:
-            route.release(connection)
-        else:
-            await pool.release(connection)
-
-
-async def disconnect(client: Redis | RedisCluster) -> None:
-    """Closes a client's connections, and those to its Sentinels."""
-    with suppress(*FAILURES):
-        await client.aclose()
-    if pool := _sentinel_pool(client):
-        with suppress(*FAILURES):
-            await pool.sentinel_manager.aclose()
-
-
-async def follow_primary(client: Redis | RedisCluster) -> None:
-    """Polls Sentinel, and drops every connection when it names another primary.
-
-    After a planned failover the old primary takes writes for some seconds more, and then loses them.
-    """
-    if (pool := _sentinel_pool(client)) is None:
-        return
-    followed = None
-    while True:
-        with suppress(*FAILURES):
-            before, followed = followed, await pool.get_master_address()  # type: ignore[no-untyped-call]
-            if before and before != followed:
-                await pool.disconnect(inuse_connections=True)
-        await asyncio.sleep(_SENTINEL_POLL)
+    master: Redis = sentinel.master_for(unquote(service), connection_pool_class=_SentinelPool, db=int(database or 0))
+    return master, pool_at

@@ -1,13 +1,12 @@
-"""Sends the reads that arise in one pass of the event loop as one pipeline.
+"""Sends the commands that arise in one pass of the event loop as one pipeline.
 
 Under load that is one write and one read for many turns, here and in Redis. With no load it adds no wait.
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from msgspec import Struct
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 
@@ -16,10 +15,6 @@ from proxy.deadline import Deadline
 type Command = tuple[Any, ...]
 
 FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-
-COMMAND_TIMEOUT = 5.0
-_CONNECTIONS = 32
-LARGEST_BATCH = 256
 TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.ReadOnlyError,
@@ -28,89 +23,68 @@ TRANSIENT = (
     exceptions.TryAgainError,
 )
 
+COMMAND_TIMEOUT = 5.0
+LARGEST_BATCH = 256
+_CONNECTIONS = 32
 
-class _Pending(Struct):
-    command: Command
-    answer: "asyncio.Future[Any]"
+
+async def execute(client: Redis | RedisCluster, commands: Sequence[Command]) -> list[Any]:
+    """The answer to each command, or the error with which Redis refused it. A `Redis` runs all on one connection."""
+    if len(commands) == 1:
+        try:
+            return [await client.execute_command(*commands[0])]
+        except exceptions.ResponseError as refusal:
+            return [refusal]
+    pipeline = client.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    answers: list[Any] = await pipeline.execute(raise_on_error=False)
+    return answers
 
 
-class AutoPipeline:
-    """Gathers reads into pipelines, and holds their one deadline and retry rule for every kind of Redis client."""
+class Batcher[Item]:
+    """Gathers items into batches for `send`, which returns a result or an exception for each item."""
 
-    def __init__(self, client: Redis | RedisCluster) -> None:
-        self._client = client
-        # In a Cluster a batch would wait for its slowest node, and fail with it.
-        self._largest = 1 if isinstance(client, RedisCluster) else LARGEST_BATCH
-        self._filling: list[_Pending] | None = None
+    def __init__(self, send: Callable[[list[Item]], Awaitable[list[Any]]], largest: int = LARGEST_BATCH) -> None:
+        self._send = send
+        self._largest = largest
+        self._filling: dict[asyncio.Future[Any], Item] | None = None
         self._senders: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_CONNECTIONS)  # The client's own pool raises when it runs out.
 
-    def send(self, command: Command) -> "asyncio.Future[Any]":
-        """Returns the command's answer."""
+    def submit(self, item: Item) -> "asyncio.Future[Any]":
+        """Returns the item's result. An item whose caller gives up before its batch leaves is not sent."""
         loop = asyncio.get_running_loop()
         if self._filling is None or len(self._filling) == self._largest:
-            self._filling = []
-            self._senders.add(sender := loop.create_task(self._send(self._filling)))
+            self._filling = {}
+            self._senders.add(sender := loop.create_task(self._send_batch(self._filling)))
             sender.add_done_callback(self._senders.discard)
-        self._filling.append(pending := _Pending(command, loop.create_future()))
-        return pending.answer
+        self._filling[result := loop.create_future()] = item
+        return result
 
-    async def _send(self, batch: list[_Pending]) -> None:
-        if self._filling is batch:
-            self._filling = None
+    async def _send_batch(self, batch: "dict[asyncio.Future[Any], Item]") -> None:
         try:
             with Deadline(COMMAND_TIMEOUT):
                 async with self._slots:
-                    # The first failure may be no more than a connection that went stale while it was idle.
-                    if batch := await self._attempt(batch, last=False):
-                        await self._attempt(batch, last=True)
+                    self._stop_filling(batch)
+                    batch = {result: item for result, item in batch.items() if not result.done()}
+                    outcomes = await self._send([*batch.values()]) if batch else []
         except Exception as error:
-            for pending in batch:
-                _resolve(pending, error)
-
-    async def _execute(self, batch: list[_Pending]) -> list[Any]:
-        """The answer to each command, or the error with which Redis refused it."""
-        if len(batch) == 1:
-            try:
-                return [await self._client.execute_command(*batch[0].command)]
-            except exceptions.ResponseError as refusal:
-                return [refusal]
-        pipeline = self._client.pipeline(transaction=False)
-        for pending in batch:
-            pipeline.execute_command(*pending.command)
-        outcomes: list[Any] = await pipeline.execute(raise_on_error=False)
-        return outcomes
-
-    async def _attempt(self, batch: list[_Pending], *, last: bool) -> list[_Pending]:
-        """Sends the batch once, and returns the commands to send again."""
-        try:
-            outcomes = await self._execute(batch)
-        except TRANSIENT as error:
+            self._stop_filling(batch)
             outcomes = [error] * len(batch)
-            await self._close_idle_connections()
-        again = []
-        for pending, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, TRANSIENT) and not last:
-                again.append(pending)
+        for result, outcome in zip(batch, outcomes, strict=True):
+            if result.done():
+                continue
+            if isinstance(outcome, Exception):
+                result.set_exception(outcome)
             else:
-                _resolve(pending, outcome)
-        return again
+                result.set_result(outcome)
 
-    async def _close_idle_connections(self) -> None:
-        """They go to the server that has just failed, and would hold their sockets until they were next used."""
-        if isinstance(self._client, Redis):
-            with suppress(*FAILURES):
-                await self._client.connection_pool.disconnect(inuse_connections=False)
+    def _stop_filling(self, batch: object) -> None:
+        if self._filling is batch:
+            self._filling = None
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         for sender in self._senders:
             sender.cancel()
-
-
-def _resolve(pending: _Pending, outcome: Any) -> None:
-    if pending.answer.done():
-        return
-    if isinstance(outcome, Exception):
-        pending.answer.set_exception(outcome)
-    else:
-        pending.answer.set_result(outcome)
+        await asyncio.gather(*self._senders, return_exceptions=True)

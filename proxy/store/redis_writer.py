@@ -1,7 +1,8 @@
 """Runs the scripts that write, so that one that succeeds is on every replica, and one that fails never lands later.
 
-The writes that arise together go out as one batch, followed on the same connection by INFO replication and, if there
-are replicas, WAIT. Each carries a deadline in the server's own time, after which the script does nothing.
+The writes that arise together for one primary go out as one pipeline. It ends with WAIT, if there are replicas, and
+INFO replication, which tells what server answered and what replicas it has. Each write carries a deadline in the
+server's own time, after which the script does nothing.
 """
 
 import asyncio
@@ -12,26 +13,23 @@ from time import monotonic
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import Redis, RedisCluster
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio import Redis
 
 from proxy.deadline import Deadline
-from proxy.store.redis_client import Route, borrow, has_sentinel, is_still_primary, refresh_route, route_of, routes
-from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, LARGEST_BATCH, TRANSIENT, Command
-from proxy.store.redis_replicas import Replicas
+from proxy.store.redis_client import Deployment, close_idle_connections, was_never_sent
+from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, TRANSIENT, Batcher, Command, execute
+from proxy.store.redis_replicas import INFO_REPLICATION, Replicas
 from proxy.store.redis_scripts import APPLY, Argument, Script
 
 _RETRY_SECONDS = 2.0
 """How long a write waits for a Redis that cannot be reached. All are idempotent but the count for a quota."""
-_CONNECTIONS = 16
 _RETRY_PAUSE = 0.1
 _CLOCK_MARGIN = 0.5
 """A write's deadline is this long before it is given up on, which allows for the two clocks drifting apart."""
 _WAIT_MILLISECONDS = 1500
-_LOOK_SECONDS = 1
+_LOOK_SECONDS = 0.5
 _OUT_OF_TIME = -1
 _NO_WRITES = b"[[],[],false]"
-_INFO = ("INFO", "replication")
 
 
 class WriteFailed(Exception):
@@ -51,13 +49,6 @@ class _Unreplicated(exceptions.RedisError):
 
 
 @dataclass(slots=True)
-class _Server:
-    replicas: Replicas
-    clock_offset: float | None = None
-    """Its clock, less our monotonic one. Delays make it too small, which only brings a deadline forward."""
-
-
-@dataclass(slots=True)
 class _Write:
     script: Script
     key: str
@@ -74,161 +65,58 @@ class _Write:
     """Whether any server has applied it."""
 
 
-type _Batch = list[tuple[_Write, asyncio.Future[Exception | None]]]
-
-
-class _Lane:
-    """The writes that wait for a connection to one server."""
-
-    def __init__(self) -> None:
-        self.filling: _Batch | None = None
-        self.slots = asyncio.Semaphore(_CONNECTIONS)
-
-
 class RedisWriter:
     """The one path by which a worker writes to Redis."""
 
-    def __init__(self, client: Redis | RedisCluster) -> None:
-        self._client = client
-        self._servers: dict[tuple[str, int], _Server] = {}
-        self._lanes: dict[str, _Lane] = {}
-        self._senders: set[asyncio.Task[None]] = set()
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._primaries: dict[Redis, _Primary] = {}
 
     async def run(self, script: Script, key: str, *arguments: Argument) -> bool:
         """Returns the script's answer once every replica has its writes. Raises WriteFailed."""
         started = monotonic()
         write = _Write(script, key, arguments, started + COMMAND_TIMEOUT - _CLOCK_MARGIN)
         failure: Exception | None = None
+        pause = 0.0  # The first failure may be no more than a connection that went stale while it was idle.
         try:
             with Deadline(COMMAND_TIMEOUT):
-                pause = 0.0  # The first failure may be no more than a connection that went stale while it was idle.
-                while failure := await self._attempt(write):
+                while True:
+                    try:
+                        await self._primary(await self._deployment.primary_of(key)).batcher.submit(write)
+                        return write.applied
+                    except FAILURES as error:
+                        failure = error
                     # While a copy may still be on its way, it is too early to say that the write has failed.
                     if not (write.unanswered or _is_worth_retrying(failure, write, monotonic() - started)):
                         break
                     await asyncio.sleep(pause)
                     pause = _RETRY_PAUSE
                     if not isinstance(failure, _Unreplicated):
-                        await refresh_route(self._client, key)
-                else:
-                    return write.applied
+                        await self._deployment.find_again(key)
         except TimeoutError as error:
             failure = failure or error
         raise WriteFailed(failure, in_doubt=write.was_made or write.unanswered > 0)
 
-    async def _attempt(self, write: _Write) -> Exception | None:
-        """Sends the write with the next batch. Returns what kept it from being acknowledged, if anything did."""
-        try:
-            route = await route_of(self._client, write.key)
-        except FAILURES as error:
-            return error
-        loop, name = asyncio.get_running_loop(), route.name if route else ""
-        lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane())
-        if lane.filling is None or len(lane.filling) == LARGEST_BATCH:
-            lane.filling = []
-            self._senders.add(sender := loop.create_task(self._send(route, lane, lane.filling)))
-            sender.add_done_callback(self._senders.discard)
-        outcome: asyncio.Future[Exception | None] = loop.create_future()
-        lane.filling.append((write, outcome))
-        return await outcome
-
-    async def _send(self, route: Route, lane: _Lane, batch: _Batch) -> None:
-        async with lane.slots:
-            if lane.filling is batch:
-                lane.filling = None
-            try:
-                with Deadline(COMMAND_TIMEOUT):
-                    async with borrow(self._client, route) as connection:
-                        await self._exchange(connection, batch)
-            except Exception as error:
-                for _, outcome in batch:
-                    _settle(outcome, error)
-
-    async def _exchange(self, connection: AbstractConnection, batch: _Batch) -> None:
-        server = self._server_of(connection)
-        if server.clock_offset is None:
-            await self._look(connection)
-        replicas, offset = server.replicas, server.clock_offset or 0
-        if not (batch := [(write, outcome) for write, outcome in batch if not outcome.done()]):
-            return
-        history, wanted = replicas.history, len(replicas.online)
-        # The earliest time is a check on the clock: one that has stepped back would put the deadline off.
-        earliest = int((monotonic() + offset - _CLOCK_MARGIN / 2) * 1000)
-        commands: list[Command] = []
-        for write, _ in batch:
-            frame = (earliest, int((write.deadline + offset) * 1000), int(wanted > 0))
-            # What this server has run already only waits for the replicas again.
-            script, arguments = (APPLY, (_NO_WRITES,)) if write.ran_on == history else (write.script, write.arguments)
-            commands.append(script.command(write.key, *arguments, *frame, cached=write.cached))
-        packed = connection.pack_commands([*commands, _INFO, *[("WAIT", wanted, _WAIT_MILLISECONDS)] * (wanted > 0)])
-        for write, _ in batch:
-            write.unanswered += 1
-        await connection.send_packed_command(packed)
-
-        answered: _Batch = []
-        ran: list[_Write] = []
-        for write, outcome in batch:
-            answer = await _read(connection)
-            write.unanswered -= 1
-            if answer == _OUT_OF_TIME:
-                server.clock_offset, answer = None, _OutOfTime("it did not run in time")
-            if isinstance(answer, Exception):
-                write.cached &= not isinstance(answer, exceptions.NoScriptError)
-                _settle(outcome, answer)
-                continue
-            if write.ran_on != history:
-                write.applied, write.ran_on = bool(answer), history
-                write.was_made |= write.applied
-                ran.append(write)
-            answered.append((write, outcome))
-        await self._observe(connection, await _read(connection))
-        # It may not be the server that we took it for: it has restarted, or the connection was opened anew.
-        replicas = self._server_of(connection).replicas
-        for write in ran:
-            write.ran_on = replicas.history
-        acknowledged = await _read(connection) if wanted else 0
-        if isinstance(acknowledged, Exception):
-            raise acknowledged
-        for write, outcome in answered:
-            safe = write.ran_on == replicas.history and replicas.all_have(acknowledged)
-            _settle(outcome, None if safe else _Unreplicated("a replica does not have the write"))
-
-    def _server_of(self, connection: Any) -> _Server:
-        if (address := _address(connection)) not in self._servers:
-            replicas = Replicas(has_sentinel=has_sentinel(self._client), takes_over=bool(self._servers))
-            self._servers[address] = _Server(replicas)
-        return self._servers[address]
-
-    async def _look(self, connection: AbstractConnection) -> None:
-        """Reads a server's clock and its replicas."""
-        await connection.send_packed_command(connection.pack_commands([("TIME",), _INFO]))
-        clock: Any = await connection.read_response()
-        offset = int(clock[0]) + int(clock[1]) / 1e6 - monotonic()
-        await self._observe(connection, await _read(connection))
-        self._server_of(connection).clock_offset = offset
-
-    async def _observe(self, connection: AbstractConnection, info: bytes | Exception) -> None:
-        replicas, now = self._server_of(connection).replicas, monotonic()
-        replicas.observe(info if isinstance(info, bytes) else b"", now)  # Some hosted servers refuse INFO.
-        if replicas.any_overdue(now):
-            replicas.give_up(now, still_primary=await is_still_primary(self._client, _address(connection)))
+    def _primary(self, client: Redis) -> "_Primary":
+        if client not in self._primaries:
+            self._primaries[client] = _Primary(client, self._deployment)
+        return self._primaries[client]
 
     async def keep_looking(self) -> None:
         """Keeps each primary's clock and replicas known while nothing is written to it."""
 
-        async def look(route: Route) -> None:
+        async def look(client: Redis) -> None:
             with suppress(*FAILURES), Deadline(COMMAND_TIMEOUT):
-                async with borrow(self._client, route) as connection:
-                    await self._look(connection)
+                await self._primary(client).look()
 
         while True:
-            await asyncio.gather(*map(look, routes(self._client)))
+            await asyncio.gather(*map(look, current := self._deployment.primaries()))
+            for former in self._primaries.keys() - current:
+                await close_idle_connections(former)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def aclose(self) -> None:
-        for sender in self._senders:
-            sender.cancel()
-        await asyncio.gather(*self._senders, return_exceptions=True)
+        await asyncio.gather(*(primary.batcher.aclose() for primary in self._primaries.values()))
 
 
 def _is_worth_retrying(failure: Exception, write: _Write, seconds: float) -> bool:
@@ -239,18 +127,102 @@ def _is_worth_retrying(failure: Exception, write: _Write, seconds: float) -> boo
     return False
 
 
-def _address(connection: Any) -> tuple[str, int]:
-    return getattr(connection, "host", ""), getattr(connection, "port", 0)
+class _Primary:
+    """Sends batches of writes through one client. The server behind it may change, which its replication id shows."""
+
+    def __init__(self, client: Redis, deployment: Deployment) -> None:
+        self.batcher = Batcher(self._send)
+        self._client = client
+        self._deployment = deployment
+        self._replicas = Replicas(has_sentinel=deployment.has_sentinel)
+        self._clock_offset: float | None = None
+        """Its clock, less our monotonic one. Delays make it too small, which only brings a deadline forward."""
+
+    async def look(self) -> float:
+        """Reads the server's clock and its replicas. Returns the clock's offset."""
+        clock, info = await execute(self._client, [("TIME",), INFO_REPLICATION])
+        if isinstance(clock, Exception):
+            raise clock
+        self._clock_offset = offset = float(clock[0] + clock[1] / 1e6 - monotonic())
+        self._observe(info)
+        await self._give_up_on_overdue_replicas()
+        return offset
+
+    async def _send(self, writes: list[_Write]) -> list[Exception | None]:
+        """Returns, for each write, what kept it from being acknowledged, if anything did."""
+        offset = await self.look() if self._clock_offset is None else self._clock_offset
+        expected = self._replicas.history
+        answers, acknowledged, info = await self._exchange(writes, offset)
+        history = self._observe(info)
+        for write, answer in zip(writes, answers, strict=True):
+            if answer == _OUT_OF_TIME:
+                self._clock_offset = None
+            elif isinstance(answer, exceptions.NoScriptError):
+                write.cached = False
+            elif not isinstance(answer, Exception) and write.ran_on != expected:
+                write.applied, write.ran_on = bool(answer), history
+                write.was_made |= write.applied
+        if isinstance(acknowledged, Exception):
+            raise acknowledged
+        await self._give_up_on_overdue_replicas()
+        replicated = self._replicas.history == history and self._replicas.all_have(acknowledged)
+        return [
+            _failure(answer, is_replicated=replicated and write.ran_on == history)
+            for write, answer in zip(writes, answers, strict=True)
+        ]
+
+    async def _exchange(self, writes: list[_Write], offset: float) -> tuple[list[Any], Any, Any]:
+        """One round trip. Returns the answers to the writes, to WAIT and to INFO replication."""
+        history, wanted = self._replicas.history, len(self._replicas.online)
+        # The script of a lone write runs INFO itself, since a pipeline costs far more than one command.
+        ending = b"wait" if wanted else b"info" if len(writes) == 1 else b""
+        # The earliest time is a check on the clock: one that has stepped back would put the deadline off.
+        earliest = int((monotonic() + offset - _CLOCK_MARGIN / 2) * 1000)
+        commands: list[Command] = []
+        for write in writes:
+            # What this server has run already only waits for the replicas again.
+            script, arguments = (APPLY, (_NO_WRITES,)) if write.ran_on == history else (write.script, write.arguments)
+            latest = int((write.deadline + offset) * 1000)
+            commands.append(script.command(write.key, *arguments, earliest, latest, ending, cached=write.cached))
+        if wanted:
+            commands.append(("WAIT", wanted, _WAIT_MILLISECONDS))
+        if ending != b"info":
+            commands.append(INFO_REPLICATION)
+        answers = await self._execute(commands, [write for write in writes if write.ran_on != history])
+        if ending == b"info":
+            answers = answers[0] if isinstance(answers[0], list) else [answers[0], None]
+        return answers[: len(writes)], answers[-2] if wanted else 0, answers[-1]
+
+    async def _execute(self, commands: list[Command], writes: list[_Write]) -> list[Any]:
+        """Runs commands that carry `writes`, which count as unanswered unless it is certain what became of them."""
+        for write in writes:
+            write.unanswered += 1
+        certain = False
+        try:
+            answers = await execute(self._client, commands)
+            certain = True
+            return answers
+        except FAILURES as error:
+            certain = was_never_sent(error)
+            raise
+        finally:
+            for write in writes if certain else ():
+                write.unanswered -= 1
+
+    def _observe(self, info: bytes | Exception | None) -> bytes | None:
+        """Takes in an answer to INFO replication, if there is one. Returns the server's replication id."""
+        if info is not None:
+            self._replicas.observe(info if isinstance(info, bytes) else b"", monotonic())  # Some hosts refuse INFO.
+        return self._replicas.history
+
+    async def _give_up_on_overdue_replicas(self) -> None:
+        if self._replicas.any_overdue(now := monotonic()):
+            self._replicas.give_up(now, still_primary=await self._deployment.is_still_primary(self._replicas.history))
 
 
-async def _read(connection: AbstractConnection) -> Any:
-    """The next answer, or the error with which Redis refused the command."""
-    try:
-        return await connection.read_response()
-    except exceptions.ResponseError as refusal:
-        return refusal
-
-
-def _settle(outcome: "asyncio.Future[Exception | None]", failure: Exception | None) -> None:
-    if not outcome.done():
-        outcome.set_result(failure)
+def _failure(answer: int | Exception, *, is_replicated: bool) -> Exception | None:
+    if isinstance(answer, Exception):
+        return answer
+    if answer == _OUT_OF_TIME:
+        return _OutOfTime("it did not run in time")
+    return None if is_replicated else _Unreplicated("a replica does not have the write")

@@ -129,7 +129,7 @@ async def test_writes_move_when_a_new_connection_is_the_first_to_hear_of_a_failo
     durable_redis, tmp_path, monkeypatch
 ):
     primary = durable_redis
-    monkeypatch.setattr("proxy.store.redis_writer.is_still_primary", AsyncMock(return_value=True))
+    monkeypatch.setattr("proxy.store.redis_client.Deployment.is_still_primary", AsyncMock(return_value=True))
 
     async def ask_sentinel(_):
         return "127.0.0.1", primary.port

@@ -92,8 +92,8 @@ async def test_a_write_that_failed_in_a_stall_never_lands(stall, backend, primar
 
 @pytest.mark.parametrize("step", [-15, 15])
 async def test_a_step_of_the_clock_fails_no_write_and_doubles_none(step, backend):
-    (server,) = backend._writer._servers.values()
-    server.clock_offset += step
+    (primary,) = backend._writer._primaries.values()
+    primary._clock_offset += step
     assert await backend.apply("t", Transaction([Increment("n", 1)]))
     assert (await backend.read([("t", "n")]))[0].number == 1
 
@@ -106,6 +106,23 @@ async def test_a_write_that_was_refused_or_never_sent_is_not_in_doubt(backend, p
     assert not (await failure_of(put(backend, "a"))).in_doubt
 
 
+async def test_a_write_to_a_cluster_node_that_is_down_is_not_in_doubt(tmp_path, certificate):
+    with ClusterGroup(tmp_path, certificate) as group:
+        async with contextlib.aclosing(open_backend(group.url)) as backend:
+            await backend.apply("a", Transaction([Put("a")]))
+            group.primaries[-1].kill()
+            await failure_of(backend.read([("a", "a")]))
+            assert not (await failure_of(backend.apply("a", Transaction([Put("b")])))).in_doubt
+
+
+async def test_a_write_whose_connection_broke_after_it_left_is_in_doubt(backend, primary, impatient):
+    primary.admin.client_pause(60_000, all=False)
+    write = asyncio.create_task(put(backend, "a"))
+    await until(lambda: primary.admin.info("clients")["blocked_clients"])
+    primary.kill()
+    assert (await failure_of(write)).in_doubt
+
+
 async def test_nothing_waits_for_replicas_where_there_are_none(backend, primary):
     await put(backend, "a")
     assert not calls(primary, "wait")
@@ -114,6 +131,7 @@ async def test_nothing_waits_for_replicas_where_there_are_none(backend, primary)
 async def test_writes_go_on_where_info_is_refused(backend, primary):
     primary.admin.execute_command("ACL", "SETUSER", "default", "-info")
     assert await put(backend, "a")
+    assert all(await asyncio.gather(put(backend, "b"), put(backend, "c")))
 
 
 async def test_a_batch_shares_one_wait(replica, backend, primary):
@@ -130,6 +148,16 @@ async def test_no_answer_rests_on_what_a_replica_lacks(backend, replica, impatie
         assert not (await failure_of(put(backend, "a", Guard("n", None)))).in_doubt
         assert (await backend.read([("t", "n")]))[0].number == 1
     assert not await put(backend, "a", Guard("n", None))
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+async def test_a_write_finds_a_replica_that_no_look_has_seen(writes, primary, impatient, monkeypatch, request):
+    monkeypatch.setattr(redis_writer, "_LOOK_SECONDS", 600)
+    async with contextlib.aclosing(open_backend(primary.url)) as backend:
+        await put(backend, "first")
+        with frozen(request.getfixturevalue("replica")):
+            failures = await asyncio.gather(*(failure_of(put(backend, str(number))) for number in range(writes)))
+    assert all(failure.in_doubt for failure in failures)
 
 
 async def test_writes_go_on_without_a_replica_that_has_died(replica, backend, monkeypatch):
@@ -156,7 +184,7 @@ def info(*lags, history="a"):
 
 @pytest.mark.parametrize("afterwards", [info(0), info(0, SILENT_SECONDS)], ids=["gone", "silent"])
 def test_a_replica_that_has_left_is_awaited_until_it_cannot_have_been_promoted(afterwards):
-    replicas = Replicas(has_sentinel=False, takes_over=False)
+    replicas = Replicas(has_sentinel=False)
     replicas.observe(info(0, 0), 0)
     assert (replicas.all_have(1), replicas.all_have(2)) == (False, True)
     replicas.observe(afterwards, 10)
@@ -168,7 +196,7 @@ def test_a_replica_that_has_left_is_awaited_until_it_cannot_have_been_promoted(a
 
 
 def test_nothing_is_awaited_once_a_replica_is_back_or_the_server_has_been_promoted_anew():
-    replicas = Replicas(has_sentinel=False, takes_over=False)
+    replicas = Replicas(has_sentinel=False)
     for report in (info(0), info(), info(0)):
         replicas.observe(report, 0)
     assert replicas.all_have(1)

@@ -1,16 +1,20 @@
 -- The frame of every script that writes. The script itself comes before it, as the function `run`.
--- The last three of ARGV: the earliest and the latest time at which it may run, and whether WAIT will follow.
+-- The last three of ARGV: the earliest and the latest time at which it may run, and its ending: 'wait' if WAIT will
+-- follow, 'info' to have INFO replication returned beside the answer, or nothing.
 -- Returns 1 or 0, as `run` returns true or false, or -1 if it did not run.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 if now < tonumber(ARGV[#ARGV - 2]) or now > tonumber(ARGV[#ARGV - 1]) then return -1 end
 
-local applied = run(now)
+local answer, ending = run(now) and 1 or 0, ARGV[#ARGV]
 
 -- WAIT covers only what this connection wrote, but the answer may rest on another's write, or on an earlier try.
-if ARGV[#ARGV] == '1' then
+if ending == 'wait' then
   redis.call('DEL', KEYS[2]) -- A full Redis refuses a script only if its first write could grow it.
   redis.call('SET', KEYS[2], '')
   redis.call('DEL', KEYS[2])
+elseif ending == 'info' then
+  local info = redis.pcall('INFO', 'replication')
+  return {answer, type(info) == 'string' and info or ''}
 end
-return applied and 1 or 0
+return answer
