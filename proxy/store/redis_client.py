@@ -111,7 +111,8 @@ class Deployment:
         pool = self.client.connection_pool if isinstance(self.client, Redis) else None
         self._sentinel_pool = pool if isinstance(pool, SentinelConnectionPool) else None
         self.has_sentinel = self._sentinel_pool is not None
-        self._only_primary = [_plain_client(pool)] if pool else []
+        self._only_primary = _plain_client(pool) if pool else None
+        self._cluster: Any = None if pool else self.client
         self._servers: dict[tuple[str, int], Redis] = {}
 
     def _server_at(self, host: str, port: int) -> Redis:
@@ -121,23 +122,23 @@ class Deployment:
 
     def primaries(self) -> list[Redis]:
         """The client of each primary that is known."""
-        if isinstance(self.client, RedisCluster):
-            return [self._server_at(node.host, int(node.port)) for node in self.client.get_primaries()]
-        return self._only_primary
+        if self._only_primary:
+            return [self._only_primary]
+        return [self._server_at(node.host, node.port) for node in self._cluster.get_primaries()]
 
-    async def primary_of(self, key: str) -> Redis:
+    def primary_of(self, key: str) -> Redis:
         """The client of a key's primary. A Cluster's own pipeline would not do: it resends commands without a word."""
-        if not isinstance(self.client, RedisCluster):
-            return self._only_primary[0]
-        await self.client.initialize()
-        node: Any = self.client.get_node_from_key(key)
-        return self._server_at(node.host, int(node.port))
+        if self._only_primary:
+            return self._only_primary
+        node = self._cluster.get_node_from_key(key)  # Until `find_primary_of` has run, this may raise.
+        return self._server_at(node.host, node.port)
 
-    async def find_again(self, key: str) -> None:
+    async def find_primary_of(self, key: str) -> None:
         """Has a Cluster's client learn where a key is now, which it does when a command of its own is redirected."""
-        if isinstance(self.client, RedisCluster):
+        if self._cluster is not None:
+            await self._cluster.initialize()
             with suppress(*FAILURES):
-                await self.client.exists(key)
+                await self._cluster.exists(key)
 
     async def is_still_primary(self, history: bytes | None) -> bool:
         """Whether the Sentinels, if there are any, agree on a primary that stays, and it has this replication id."""

@@ -27,12 +27,15 @@ class Replicas:
         """The replication id. A server gets a new one when it is promoted or restarted."""
         self.online: set[bytes] = set()
         self._has_sentinel = has_sentinel
+        self._info: bytes | None = None
         self._awaited: dict[bytes, float] = {}
         """Those that have left, each with the end of its grace."""
 
     def observe(self, info: bytes, now: float) -> None:
         """Takes in the server's answer to INFO replication."""
-        history = history_in(info)
+        if info == self._info:
+            return
+        self._info, history = info, history_in(info)
         online = {name for name, lag in _ONLINE.findall(info) if int(lag) < SILENT_SECONDS}
         if history != self.history:
             self._awaited = {}
@@ -50,7 +53,7 @@ class Replicas:
         return not self._awaited and acknowledged >= len(self.online)
 
     def any_overdue(self, now: float) -> bool:
-        return any(until <= now for until in self._awaited.values())
+        return bool(self._awaited) and any(until <= now for until in self._awaited.values())
 
     def give_up(self, now: float, *, still_primary: bool) -> None:
         """Stops waiting for those whose grace was over at `now`. `still_primary` must have been found out since."""

@@ -13,13 +13,13 @@ class Script:
         self._source = _read(name)
         if writes:
             self._source = b"local function run(now)\n%b\nend\n%b" % (self._source, _read("write"))
-        self._digest = sha1(self._source, usedforsecurity=False).hexdigest()
+        self._digest = sha1(self._source, usedforsecurity=False).hexdigest().encode()
 
     def command(self, key: str, *arguments: Argument, cached: bool = True) -> tuple[Argument, ...]:
         """The command that runs it: by its digest, unless the server has said that it is not `cached`."""
         # With two keys that do not exist, a Cluster that is moving the slot says "try again". With one, it would run
         # the script on a node that has only some of the partition.
-        operands = (b"2", key, key + "-", *arguments)
+        operands = (b"2", name := key.encode(), name + b"-", *arguments)
         return ("EVALSHA", self._digest, *operands) if cached else ("EVAL", self._source, *operands)
 
 

@@ -53,7 +53,7 @@ class _Write:
     script: Script
     key: str
     arguments: Sequence[Argument]
-    deadline: float
+    started: float
     cached: bool = True
     unanswered: int = 0
     """How many copies were sent and never answered."""
@@ -63,6 +63,10 @@ class _Write:
     """The replication id of the server that gave that answer."""
     was_made: bool = False
     """Whether any server has applied it."""
+
+    @property
+    def deadline(self) -> float:
+        return self.started + COMMAND_TIMEOUT - _CLOCK_MARGIN
 
 
 class RedisWriter:
@@ -74,27 +78,29 @@ class RedisWriter:
 
     async def run(self, script: Script, key: str, *arguments: Argument) -> bool:
         """Returns the script's answer once every replica has its writes. Raises WriteFailed."""
-        started = monotonic()
-        write = _Write(script, key, arguments, started + COMMAND_TIMEOUT - _CLOCK_MARGIN)
-        failure: Exception | None = None
-        pause = 0.0  # The first failure may be no more than a connection that went stale while it was idle.
+        write = _Write(script, key, arguments, monotonic())
         try:
-            with Deadline(COMMAND_TIMEOUT):
-                while True:
-                    try:
-                        await self._primary(await self._deployment.primary_of(key)).batcher.submit(write)
-                        return write.applied
-                    except FAILURES as error:
-                        failure = error
-                    # While a copy may still be on its way, it is too early to say that the write has failed.
-                    if not (write.unanswered or _is_worth_retrying(failure, write, monotonic() - started)):
-                        break
-                    await asyncio.sleep(pause)
-                    pause = _RETRY_PAUSE
+            await self._submit(write)  # Its batch has a timeout, so only a write that is tried again needs its own.
+        except FAILURES as failure:
+            await self._retry(write, failure)
+        return write.applied
+
+    def _submit(self, write: _Write) -> "asyncio.Future[None]":
+        return self._primary(self._deployment.primary_of(write.key)).batcher.submit(write)
+
+    async def _retry(self, write: _Write, failure: Exception) -> None:
+        pause = 0.0  # The first failure may be no more than a connection that went stale while it was idle.
+        with suppress(TimeoutError), Deadline(write.started + COMMAND_TIMEOUT - monotonic()):
+            # While a copy may still be on its way, it is too early to say that the write has failed.
+            while write.unanswered or _is_worth_retrying(failure, write):
+                await asyncio.sleep(pause)
+                pause = _RETRY_PAUSE
+                try:
                     if not isinstance(failure, _Unreplicated):
-                        await self._deployment.find_again(key)
-        except TimeoutError as error:
-            failure = failure or error
+                        await self._deployment.find_primary_of(write.key)
+                    return await self._submit(write)
+                except FAILURES as error:
+                    failure = error
         raise WriteFailed(failure, in_doubt=write.was_made or write.unanswered > 0)
 
     def _primary(self, client: Redis) -> "_Primary":
@@ -119,11 +125,11 @@ class RedisWriter:
         await asyncio.gather(*(primary.batcher.aclose() for primary in self._primaries.values()))
 
 
-def _is_worth_retrying(failure: Exception, write: _Write, seconds: float) -> bool:
+def _is_worth_retrying(failure: Exception, write: _Write) -> bool:
     if isinstance(failure, _OutOfTime | exceptions.NoScriptError):
         return monotonic() < write.deadline
     if isinstance(failure, (_Unreplicated, exceptions.AskError, exceptions.TimeoutError, *TRANSIENT)):
-        return write.ran_on is not None or seconds < _RETRY_SECONDS
+        return write.ran_on is not None or monotonic() < write.started + _RETRY_SECONDS
     return False
 
 
@@ -177,13 +183,13 @@ class _Primary:
         # The script of a lone write runs INFO itself, since a pipeline costs far more than one command.
         ending = b"wait" if wanted else b"info" if len(writes) == 1 else b""
         # The earliest time is a check on the clock: one that has stepped back would put the deadline off.
-        earliest = int((monotonic() + offset - _CLOCK_MARGIN / 2) * 1000)
+        earliest = (monotonic() + offset - _CLOCK_MARGIN / 2) * 1000
         commands: list[Command] = []
         for write in writes:
             # What this server has run already only waits for the replicas again.
             script, arguments = (APPLY, (_NO_WRITES,)) if write.ran_on == history else (write.script, write.arguments)
-            latest = int((write.deadline + offset) * 1000)
-            commands.append(script.command(write.key, *arguments, earliest, latest, ending, cached=write.cached))
+            frame = b"%d %d %b" % (earliest, (write.deadline + offset) * 1000, ending)
+            commands.append(script.command(write.key, *arguments, frame, cached=write.cached))
         if wanted:
             commands.append(("WAIT", wanted, _WAIT_MILLISECONDS))
         if ending != b"info":

@@ -8,7 +8,7 @@ import socket
 import pytest
 from redis import Redis
 
-from proxy.store import redis_replicas, redis_writer
+from proxy.store import redis_pipeline, redis_replicas, redis_writer
 from proxy.store.backend import Guard, Increment, Put, StoreError, Transaction
 from proxy.store.redis_replicas import GRACE_SECONDS, SILENT_SECONDS, UNCONFIRMED_SECONDS, Replicas
 from proxy.store.store import open_backend
@@ -40,7 +40,8 @@ def replica(primary, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(redis_writer, "COMMAND_TIMEOUT", 1.5)
+    for module in (redis_pipeline, redis_writer):
+        monkeypatch.setattr(module, "COMMAND_TIMEOUT", 1.5)
     monkeypatch.setattr(redis_writer, "_WAIT_MILLISECONDS", 100)
 
 

@@ -1,12 +1,13 @@
 -- The frame of every script that writes. The script itself comes before it, as the function `run`.
--- The last three of ARGV: the earliest and the latest time at which it may run, and its ending: 'wait' if WAIT will
--- follow, 'info' to have INFO replication returned beside the answer, or nothing.
+-- The last of ARGV has three words: the earliest and the latest time at which it may run, and its ending. That is
+-- 'wait' if WAIT will follow, 'info' to have INFO replication returned beside the answer, or nothing.
 -- Returns 1 or 0, as `run` returns true or false, or -1 if it did not run.
+local earliest, latest, ending = string.match(ARGV[#ARGV], '(%d+) (%d+) (%a*)')
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-if now < tonumber(ARGV[#ARGV - 2]) or now > tonumber(ARGV[#ARGV - 1]) then return -1 end
+if now < tonumber(earliest) or now > tonumber(latest) then return -1 end
 
-local answer, ending = run(now) and 1 or 0, ARGV[#ARGV]
+local answer = run(now) and 1 or 0
 
 -- WAIT covers only what this connection wrote, but the answer may rest on another's write, or on an earlier try.
 if ending == 'wait' then
