@@ -74,7 +74,7 @@ class RedisBackend:
         return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
 
     async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
-        answers = [self._pipeline.send(("HSTRLEN", _prefix(partition) + key, "d")) for partition, key in keys]
+        answers = [self._reader.submit(("HSTRLEN", _prefix(partition) + key, "d")) for partition, key in keys]
         return list(await self._call("read", asyncio.gather(*answers)))
 
     async def walk(

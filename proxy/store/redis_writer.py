@@ -22,7 +22,7 @@ from proxy.store.redis_replicas import INFO_REPLICATION, Replicas
 from proxy.store.redis_scripts import APPLY, Argument, Script
 
 _RETRY_SECONDS = 2.0
-"""How long a write waits for a Redis that cannot be reached. Any write can be sent again, since its guards stop a copy."""
+"""How long a write waits for a Redis that cannot be reached. Every write is safe to send again."""
 _RETRY_PAUSE = 0.1
 _CLOCK_MARGIN = 0.5
 """A write's deadline is this long before it is given up on, which allows for the two clocks drifting apart."""
