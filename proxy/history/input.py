@@ -55,8 +55,11 @@ class InputReader:
         settings = self._settings.current
         if sent.startswith(b'"'):
             sent = b'[{"type":"message","role":"user","content":%b}]' % sent
-        may_shrink = compacts or b'"compaction' in sent
-        if not may_shrink:
+
+        def may_shrink() -> bool:
+            return compacts or b'"compaction' in sent
+
+        if history.size + len(sent) > settings.max_history and not may_shrink():
             check_history_size(history.size + len(sent), settings)
         if history is NO_HISTORY:
             given = await self._read(tenant, None, sent, "input")
@@ -64,7 +67,7 @@ class InputReader:
             past = history.transcript
             await reserve(past.footprint + past.prompt_size + parsed_size(history.last_output))
             last_output = await self._reader.stored_entries(tenant, decode(history.last_output))
-            counted = 0 if may_shrink else history.size
+            counted = 0 if may_shrink() else history.size
             given = await self._read(tenant, past, sent, "input", last_output, counted)
         # A small body has reserved only by its length, which tiny items and tools' schemas outgrow.
         excess = given.transcript.footprint - history.transcript.footprint - SMALL_COPIES * len(given.items)
