@@ -6,6 +6,7 @@ variable, which the request's tasks inherit.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar, Token
 from typing import Self
 
@@ -36,6 +37,8 @@ class MemoryBudget:
         self.limit = SharedLimit(settings, lambda current: current.memory_plan().requests)
         self._queue = SharedLimit(settings, lambda _: MAX_WAITING)
         self._waiting: dict[asyncio.Future[None], tuple[Reservation, int]] = {}
+        self.overdraft = asyncio.Lock()
+        """Held by the one request that may go past the limit, because it is ending other work."""
 
     def reservation(self, tenant: str, verify: Verify | None = None) -> "Reservation":
         """An empty reservation. `verify` checks a key that has not been yet, and is called before much is reserved."""
@@ -83,11 +86,22 @@ class Reservation:
     are given back when every holder has called `release`.
     """
 
-    __slots__ = ("_budget", "_holders", "_owner", "_token", "_verify", "size", "tenant")
+    __slots__ = (
+        "_budget",
+        "_holders",
+        "_is_overdrawn",
+        "_owner",
+        "_token",
+        "_verify",
+        "may_overdraw",
+        "size",
+        "tenant",
+    )
 
     def __init__(self, budget: MemoryBudget, tenant: str, verify: Verify | None) -> None:
         self.tenant = _STRANGERS if verify else tenant
         self.size = 0
+        self.may_overdraw = self._is_overdrawn = False
         self._budget = budget
         self._owner = tenant
         self._verify = verify
@@ -112,6 +126,8 @@ class Reservation:
         self._holders -= 1
         if not self._holders:
             self.shrink(self.size)
+            if self._is_overdrawn:
+                self._budget.overdraft.release()
 
     def try_grow(self, size: int) -> bool:
         """Adds `size` if there is room now."""
@@ -135,7 +151,15 @@ class Reservation:
         if self.try_grow(size):
             return
         await self.verify()
-        if not self.try_grow(size):
+        if self.try_grow(size):
+            return
+        if self.may_overdraw and self._holders and not self._is_overdrawn:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(WAIT_SECONDS):
+                    self._is_overdrawn = await self._budget.overdraft.acquire()
+        if self._is_overdrawn:
+            self.count(size)
+        else:
             await self._budget.wait_for_room(self, size, patient=patient)
 
     async def resize(self, size: int) -> None:

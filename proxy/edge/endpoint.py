@@ -34,6 +34,8 @@ class Route:
     path: str
     handler: Handler
     auth: Auth = Auth.VERIFIED
+    ends_work: bool = False
+    """Whether it can stop a background turn, which is how a tenant whose memory is full frees some."""
 
 
 class _Sender:
@@ -76,6 +78,7 @@ class Endpoint:
             if route := self._routes.get("GET" if method == "HEAD" else method):
                 caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
                 with _reservation(gateway, caller) as reservation:
+                    reservation.may_overdraw = route.ends_work
                     if caller:  # Probes and scrapes are answered however full the worker is.
                         await reservation.grow(PER_REQUEST)
                     request = Request(scope, receive, headers, caller, gateway.settings, gateway.admission)

@@ -31,6 +31,7 @@ class UnstoredHistories:
         self._cache = cache
         self._most_cached = cache_size // 4
         self._reservation = reservation
+        self._reserved = 0
         self._newest: OrderedDict[str | None, _Kept] = OrderedDict()
 
     def get(self, response_id: str) -> LoadedHistory | None:
@@ -42,11 +43,11 @@ class UnstoredHistories:
 
     def add(self, stream_id: str | None, response_id: str, parent_id: str | None, history: LoadedHistory) -> None:
         kept = _Kept(history, response_id, parent_id, history.footprint)
-        self._reservation.count(kept.size)  # The turn that made it is about to give back as much as it adds.
-        self._let_go(stream_id)
+        self._newest.pop(stream_id, None)
         self._newest[stream_id] = kept
         if len(self._newest) > MAX_UNSTORED:
-            self._let_go(next(iter(self._newest)))
+            self._newest.popitem(last=False)
+        self._count_newest()  # The turn that made it is about to give back as much as it adds.
 
         cached = self._cache.get(self) or OrderedDict()
         cached[response_id] = kept
@@ -58,14 +59,17 @@ class UnstoredHistories:
         if cached := self._cache.get(self):
             cached.pop(response_id, None)
         for stream_id in [name for name, kept in self._newest.items() if kept.response_id == response_id]:
-            self._let_go(stream_id)
+            del self._newest[stream_id]
+        self._count_newest()
 
     def close(self) -> None:
         self._cache.pop(self)
 
-    def _let_go(self, stream_id: str | None) -> None:
-        if kept := self._newest.pop(stream_id, None):
-            self._reservation.shrink(kept.size)
+    def _count_newest(self) -> None:
+        size = _size_of({kept.response_id: kept for kept in self._newest.values()})
+        self._reservation.count(size)
+        self._reservation.shrink(self._reserved)
+        self._reserved = size
 
 
 def _size_of(histories: dict[str, _Kept]) -> int:

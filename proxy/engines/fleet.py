@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Coroutine, Iterable
+from contextvars import Context
 from typing import Any
 
 import httpx
@@ -130,7 +131,8 @@ class Fleet:
     async def _probe(self, engine: Engine) -> None:
         """Probes an engine, or waits for the probe that is in flight already."""
         if engine not in self._probes:
-            self._probes[engine] = asyncio.create_task(engine.probe())
+            # Others wait for it too, so it is outside the reservation of whichever request began it.
+            self._probes[engine] = asyncio.create_task(engine.probe(), context=Context())
             self._probes[engine].add_done_callback(lambda _: self._probes.pop(engine))
         await asyncio.shield(self._probes[engine])
 

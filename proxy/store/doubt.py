@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 
 from proxy.store.backend import StoreError
 from proxy.store.conversations import Conversation
@@ -52,4 +53,5 @@ async def retract(store: Store, address: Address, conversation: Conversation | N
         if await store.backend.read([(address.partition, address.response)]) != [None]:
             await store.turns.delete(address)
 
-    await until_stored(attempt)
+    # Outside the request's reservation. Nobody would repeat a retraction that was refused for want of memory.
+    await asyncio.create_task(until_stored(attempt), context=Context())

@@ -159,8 +159,15 @@ class Jobs:
                 raise ClaimLost
             return applied
 
+        async def join(also: Transaction) -> bool:
+            if await commit(also):
+                return True
+            # The owner that a cancel has shut out adds its approved calls itself, and may have come first.
+            has_joined = await self._backend.sizes([(address.partition, address.items)]) != [0]
+            return has_joined and await commit(Transaction())
+
         if conversation:
-            await self._conversations.append(conversation, address, items_of(turn), commit)
+            await self._conversations.append(conversation, address, items_of(turn), join)
         else:
             while not await commit(Transaction()):
                 pass  # Still ours, but a write that seemed to fail had moved its status on. `owns` has caught up.

@@ -97,7 +97,15 @@ class EarlierTries:
             newest = (
                 await self._resources.store.conversations.get(plan.caller.tenant, conversation.fields["id"])
             ).newest
-        return await self._search(conversation, newest, approvals)
+        earlier = await self._search(conversation, newest, approvals)
+        if earlier and not approvals and await self._has_succeeded(Address.of_row(conversation.partition, newest)):
+            return None
+        return earlier
+
+    async def _has_succeeded(self, address: Address) -> bool:
+        """A turn can end on a call without failing: its answer was empty, or it ran out of tokens."""
+        turn = await self._resources.store.turns.get(address)
+        return turn is not None and turn.response["status"] in ("completed", "incomplete")
 
     def _approvals(self) -> list[str]:
         items = [entry.item for entry in self._plan.input.entries if isinstance(entry, ControlItem)]

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 import sys
+import threading
 import zlib
 
 import pytest
@@ -248,3 +249,17 @@ def test_a_large_cache_raises_the_default_bound_but_not_one_that_is_given():
     assert load_settings({"cache_size": 2**32}).memory_plan().requests == load_settings({}).memory_plan().requests
     with pytest.raises(SettingsError, match="--max-memory"):
         load_settings({"cache_size": 2**32, "max_memory": 2**30})
+
+
+@pytest.mark.parametrize(("method", "path"), [("POST", "/cancel"), ("DELETE", "")])
+async def test_a_tenant_whose_queue_holds_its_memory_can_stop_a_turn(serve_gateway, engine, monkeypatch, method, path):
+    monkeypatch.setattr(memory, "WAIT_SECONDS", 0.1)
+    gateway = await serve_gateway(engine, max_memory=192 * MIB, max_background=1)
+    engine.default, queued = Answer([threading.Event()]), []
+    for size in (1_000_000, 100_000, 10):
+        while (reply := await gateway.ask(input=incompressible_text(0, size), background=True)).status_code == 200:
+            queued.append(reply.json())
+    for response in queued[:2]:
+        await gateway.ok(method, f"/v1/responses/{response['id']}{path}")
+    await gateway.create(input="a", background=True)
+    assert not gateway.memory.overdraft.locked()

@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 
 from proxy.store import presence
+from tests.history.gateways import parts_of
 from tests.support import raw_store
 from tests.support.client import OTHER_KEY, TENANT_FLAGS, WEATHER, items_of, text_of, user
 from tests.support.conversations import Conversation
@@ -242,3 +243,13 @@ async def test_a_background_turn_that_was_reported_as_failed_is_taken_back(start
     await gateway.refused(503, input="only once", background=True)
     await wait_until_finished(gateway, await gateway.create(input="only once", background=True))
     assert raw_store.copies(store_url, "only once") == 1
+
+
+async def test_a_turn_is_taken_back_though_no_memory_is_free(start_asgi_gateway, store_url):
+    gateway = await start_asgi_gateway()
+    fault = WriteFault(gateway, "r", lands=True, go_down=True)
+    await gateway.refused(503, input="only once", background=True)
+    memory = parts_of(gateway).memory.limit
+    memory.add("others", memory.capacity)  # Requests pile up while the store is away.
+    fault.is_down = False
+    await until(lambda: not raw_store.copies(store_url, "only once"), seconds=5)

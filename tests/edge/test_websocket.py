@@ -11,7 +11,7 @@ from tests.support.client import after, function_output, text_of
 from tests.support.engine import Answer, Refusal
 from tests.support.processes import until
 from tests.support.shapes import TERMINAL, final_response
-from tests.support.websocket import open_websocket, send_turn
+from tests.support.websocket import last_frame, open_websocket, send_turn
 
 
 class Socket:
@@ -138,3 +138,12 @@ async def test_keys_origins_and_sizes_are_those_of_http(start_gateway):
     async with Socket(gateway) as socket:
         assert await socket.refused(input="a" * 1000) == (413, "request_too_large")
         assert text_of(await socket.create(input="a")) == "ok"
+
+
+async def test_streams_that_continue_one_history_reserve_it_once(serve_gateway, engine):
+    gateway, link = await serve_gateway(engine), {}
+    async with open_websocket(gateway) as socket:
+        for number in range(12):
+            await send_turn(socket, input="a" if link else "x" * 2**20, store=False, stream_id=str(number), **link)
+            link = after((await last_frame(socket))["response"])
+        await until(lambda: gateway.memory.limit.used < 6 * 2**20, seconds=3)

@@ -137,3 +137,10 @@ async def test_a_pool_over_tls_checks_the_name(serve_gateway, start_engine, cert
     gateway = await serve_gateway(engine=[{"url": f"dns+https://localhost:{engine.port}", "ca_bundle": certificate.ca}])
     await create_when_accepted(gateway, input="a")
     assert engine.headers[-1]["host"] == f"localhost:{engine.port}"
+
+
+async def test_a_probe_is_not_charged_to_the_request_that_began_it(serve_gateway, start_engine):
+    adapters = start_engine(*(f"lora{number}" for number in range(300)), card={"root": "x" * 600})
+    gateway = await serve_gateway(adapters, start_engine("other"), api_key=["team:test-key"])
+    gateway.memory.limit.add("team", gateway.memory.limit.most_for_one - 200_000)
+    assert (await gateway.refused(404, input="a", model="unknown"))["code"] == "model_not_found"

@@ -122,6 +122,29 @@ async def test_a_cancel_does_not_abort_the_call(replica_a, replica_b, engine, mc
     assert engine.said == [("user", "a"), ("assistant", ""), ("tool", RESULT)]
 
 
+async def test_a_cancel_ends_a_turn_whose_replica_has_added_the_call_first(start_with_tools, engine, mcp_server, ask):
+    owner, other = await start_with_tools(), await start_with_tools()
+    _, body = await ask(owner, "conversation")
+    mcp_server.shipped = True
+    script_paused_answer(engine)
+    background = await owner.create(**body, background=True)
+    await until(lambda: len(engine.requests) == 2)
+    logged_events = other.store.jobs.logged_events
+
+    async def calls():
+        items = (await owner.ok("GET", f"/v1/conversations/{body['conversation']}/items"))["data"]
+        return [item["output"] for item in items if item["type"] == "mcp_call"]
+
+    async def read_slowly(address):
+        await until(calls)
+        return await logged_events(address)
+
+    other.store.jobs.logged_events = read_slowly
+    async with asyncio.timeout(10):
+        assert (await cancel_response(other, background))["status"] == "cancelled"
+    assert await calls() == [RESULT]
+
+
 async def test_a_denial_does_not_hide_that_the_call_ran(replica_a, replica_b, engine, mcp_server, ask):
     first, body = await ask(replica_a)
     approving = asyncio.create_task(replica_a.create(**body))
@@ -328,3 +351,12 @@ async def test_what_ran_joins_once_the_store_is_back(start_with_tools, engine, m
         return [item["type"] for item in items] == ["message", "mcp_list_tools", "mcp_call"]
 
     await until(has_only_what_ran)
+
+
+async def test_the_same_words_after_a_turn_that_ended_on_a_call_are_a_new_turn(replica_a, engine, mcp_server):
+    talk = await Conversation.start(replica_a)
+    body = {"input": "again", "tools": [mcp_server.tool()], "conversation": talk.id}
+    engine.will(PAY, Answer([]))
+    assert (await replica_a.create(**body))["output"][-1]["type"] == "mcp_call"
+    assert [item["type"] for item in (await replica_a.create(**body))["output"]] == ["message"]
+    assert engine.said[-1] == ("user", "again")
