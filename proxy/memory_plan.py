@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MIB = 1024 * 1024
-DEFAULT_MEMORY = 960 * _MIB
-LEAST_MEMORY = 192 * _MIB
-_PROGRAM = 128 * _MIB
-"""The interpreter, the libraries and their buffers."""
+DEFAULT_MEMORY = 1000 * _MIB
+LEAST_MEMORY = 232 * _MIB
+_PROGRAM = 168 * _MIB
+"""The interpreter with every library loaded, and what the allocator wastes."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

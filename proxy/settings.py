@@ -229,7 +229,7 @@ class Settings(BaseSettings):
     max_background: PositiveInt = Field(64, description="background turns running in one worker")
     max_queued: NonNegativeInt = Field(1024, description="background turns waiting in one worker")
     max_memory: int | None = Field(
-        None, ge=LEAST_MEMORY, description="bytes that one worker may use (default: 960 MiB, or less in a container)"
+        None, ge=LEAST_MEMORY, description="bytes that one worker may use (default: 1,000 MiB, or less in a container)"
     )
     cache_size: PositiveInt | None = Field(
         None, description="bytes of that for translated history and other copies (default: about a sixth)"

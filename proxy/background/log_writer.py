@@ -1,11 +1,11 @@
 """The sink of a background turn: its event log in the store."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from proxy.store.backend import StoreError
+from proxy.store.doubt import until_stored
 from proxy.store.jobs import OUTAGE_SECONDS, Claim, ClaimLost, Jobs
 from proxy.tasks import TaskPool
 from proxy.turn.cancel_scope import CancelScope
@@ -91,12 +91,5 @@ def _last_status(events: list[Event]) -> str | None:
 
 
 async def _retry_through_outage(write: Callable[[], Awaitable[None]]) -> None:
-    """Retries a store write for up to `OUTAGE_SECONDS`. No client waits on it, and a repeated write does no harm."""
-    give_up_at = time.monotonic() + OUTAGE_SECONDS
-    while True:
-        try:
-            return await write()
-        except StoreError as error:
-            if error.code == "store_full" or time.monotonic() > give_up_at:
-                raise
-        await asyncio.sleep(0.2)
+    """No client waits on the write, so it can wait for the store. A full one fails the turn at once."""
+    await until_stored(write, OUTAGE_SECONDS, unless_full=True)

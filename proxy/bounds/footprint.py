@@ -27,7 +27,8 @@ _MARK_SIZES = {b"{": 256, b"[": 128, b",": 96}
 """What the parser and the validator make for an object, an array and each further value."""
 _OTHER_BYTES = bytes(set(range(256)) - set(b"".join(_MARK_SIZES)))
 _MEDIA_KEYS = (b"image_url", b"url", b"data")
-_HISTORIES = ("input", "messages", "prompt")
+_PASSTHROUGH_PROMPTS = ("messages", "prompt")
+_HISTORIES = ("input", *_PASSTHROUGH_PROMPTS)
 _BLOCK = 64 * 1024
 _FEW = 1024
 
@@ -106,5 +107,5 @@ def for_members(members: Mapping[str, Raw], size: int) -> int:
     if size <= LARGE:
         # An agent's history is most of its body, and is seldom parsed again. Its reader reserves for what is new.
         return for_values(b",".join(rest))
-    stored = bytes(members.get("store", b"")) != b"false" and not members.keys() & _HISTORIES[1:]
+    stored = bytes(members.get("store", b"")) != b"false" and not members.keys() & _PASSTHROUGH_PROMPTS
     return _ECHOED_COPIES * sum(map(len, rest)) + (_STORED_COPIES * size if stored else 0)

@@ -1,7 +1,8 @@
 """The memory that requests may hold between them, and each one's reservation of it.
 
 Code that is about to hold something large calls `reserve` first. That finds the request's reservation in a context
-variable, which the request's tasks inherit.
+variable, which the request's tasks inherit. So a task that other requests share, or that must never be refused, is
+started in an empty `Context`.
 """
 
 import asyncio
@@ -195,13 +196,13 @@ async def reserve(size: int) -> None:
         await reservation.grow(size)
 
 
-async def reserve_taken(size: int) -> None:
+async def reserve_or_refuse(size: int) -> None:
     """As `reserve`, for bytes that have been taken already. It does not wait, since only a refusal frees them."""
     if reservation := _current.get():
         await reservation.grow(size, patient=False)
 
 
-def count_taken(size: int) -> None:
+def count_without_refusing(size: int) -> None:
     """Counts bytes of work that is not to be refused halfway. They leave less room for new requests."""
     if reservation := _current.get():
         reservation.count(size)

@@ -11,6 +11,7 @@ from proxy.edge.request import Request
 from proxy.store.backend import StoreError
 from proxy.store.conversations import Conversation
 from proxy.store.doubt import retract, until_certain
+from proxy.store.records import ItemsRecord
 from proxy.store.turns import Address
 from proxy.turn.idempotency import KeyNote, Stored
 from proxy.wire.codec import Json
@@ -55,7 +56,8 @@ async def add_once(
     measure = partial(gateway.loader.size_with, request.caller.tenant, items=items)
     async with key.claim if key else nullcontext():
         try:
-            await until_certain(partial(store.conversations.add_items, conversation, address, items, measure))
+            record = ItemsRecord(Raw(items))
+            await until_certain(partial(store.conversations.add_items, conversation, address, record, measure))
         except StoreError as error:
             if error.in_doubt or error.code != "store_full":
                 retraction = gateway.resources.tasks.spawn(retract(store, address, conversation))

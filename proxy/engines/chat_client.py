@@ -8,7 +8,7 @@ from time import perf_counter
 import httpx
 from msgspec import Struct
 
-from proxy.bounds.memory import count_taken
+from proxy.bounds.memory import count_without_refusing
 from proxy.deadline import Deadline
 from proxy.engines import estimates, quirks
 from proxy.engines.chat_request import ChatRequest
@@ -103,7 +103,7 @@ class ChatClient(Struct):
         async for data in stream_of(response):
             _feed(reply, reader.feed(data))
             if (unread := unread - len(data)) < 0:
-                count_taken(_output_size(_COUNT_EVERY - unread, reply.deltas - counted))
+                count_without_refusing(_output_size(_COUNT_EVERY - unread, reply.deltas - counted))
                 unread, counted = _COUNT_EVERY, reply.deltas
             if reply.deltas > deltas:
                 if not deltas:

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from proxy.bounds.footprint import LARGE, SMALL_COPIES, parsed_size
-from proxy.bounds.memory import PER_REQUEST, reserve, reserve_taken
+from proxy.bounds.memory import PER_REQUEST, reserve, reserve_or_refuse
 from proxy.history.item_reader import BATCH, ItemReader
 from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
 from proxy.history.references import referenced_items
@@ -72,7 +72,7 @@ class InputReader:
         # A small body has reserved only by its length, which tiny items and tools' schemas outgrow.
         excess = given.transcript.footprint - history.transcript.footprint - SMALL_COPIES * len(given.items)
         if len(sent) <= LARGE and excess > PER_REQUEST:
-            await reserve_taken(excess)
+            await reserve_or_refuse(excess)
         transcript = given.transcript.in_conversation(given.entries) if history.conversation else given.transcript
         if (size := history.size + len(given.items)) > settings.max_history:
             size = history.size_with(given.items, transcript)

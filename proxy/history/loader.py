@@ -146,7 +146,8 @@ class HistoryLoader:
             return []
         with self._scan(tenant, history.partition) as scan:
             scan.replace_all()
-            await scan.run(history.key)
+            if not await scan.run(history.key):
+                raise invalid("input", "The store has lost the start of this history.", "previous_response_not_found")
         return scan.lasting or []
 
     async def size_with(self, tenant: str, conversation: Conversation, items: bytes) -> int:

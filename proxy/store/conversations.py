@@ -149,13 +149,13 @@ class Conversations:
         await self._retrying(conversation, attempt)
 
     async def add_items(
-        self, conversation: Conversation, address: Address, items: bytes, measure: Measure | None = None
+        self, conversation: Conversation, address: Address, items: ItemsRecord, measure: Measure | None = None
     ) -> None:
         async def commit(transaction: Transaction) -> bool:
             applied = await self._backend.apply(address.partition, transaction)
             return applied or await self._backend.sizes([(address.partition, address.items)]) != [0]
 
-        await self.append(conversation, address, ItemsRecord(Raw(items)), commit, measure)
+        await self.append(conversation, address, items, commit, measure)
 
     async def add_turn(self, conversation: Conversation, turn: NewTurn) -> None:
         async def commit(transaction: Transaction) -> bool:

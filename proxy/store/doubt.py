@@ -32,14 +32,16 @@ async def until_certain[T](write: Callable[[], Awaitable[T]], is_wanted: Callabl
                 raise
 
 
-async def until_stored[T](write: Callable[[], Awaitable[T]], seconds: float = float("inf")) -> T:
+async def until_stored[T](
+    write: Callable[[], Awaitable[T]], seconds: float = float("inf"), *, unless_full: bool = False
+) -> T:
     """Repeats an idempotent write until the store takes it, or for `seconds`."""
     give_up_at = time.monotonic() + seconds
     while True:
         try:
             return await write()
-        except StoreError:
-            if time.monotonic() >= give_up_at:
+        except StoreError as error:
+            if time.monotonic() >= give_up_at or (unless_full and error.code == "store_full"):
                 raise
         await asyncio.sleep(_PAUSE_SECONDS)
 

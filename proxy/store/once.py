@@ -24,14 +24,14 @@ _RUNNING = "running"
 _POLL_SECONDS = 0.5
 
 
-class Place(NamedTuple):
+class ClaimRow(NamedTuple):
     """The row of one piece of work. Its key is also the topic that says when a claim on it has ended."""
 
     partition: str
     key: str
 
 
-class Record(NamedTuple):
+class OtherClaim(NamedTuple):
     """Another's claim as it was read. Its state is a status, the claim's token and the claimant's worker."""
 
     state: str
@@ -58,10 +58,10 @@ def _finished(state: str) -> str:
     return state.replace(_RUNNING, DONE, 1)
 
 
-class Claim:
+class OwnClaim:
     """The right to do the work. When it ends it records `outcome`, or with none it leaves the work to the next."""
 
-    def __init__(self, store: Store, spawn: Spawn, place: Place, lifetime: float) -> None:
+    def __init__(self, store: Store, spawn: Spawn, place: ClaimRow, lifetime: float) -> None:
         self.outcome: object = None
         self.state = f"{_RUNNING} {urandom(8).hex()} {store.presence.worker}"
         self._store = store
@@ -78,7 +78,7 @@ class Claim:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.wait([self.end()], timeout=1)  # A slow store holds up no reply: repeats wait for it.
 
-    async def take(self, note: object, replacing: str | None) -> Record | None:
+    async def take(self, note: object, replacing: str | None) -> OtherClaim | None:
         """Writes the claim, if the row is absent or in the state `replacing`. Otherwise returns what is there."""
         await self._presence.enter_async_context(self._store.presence.shown())
         attempt = asyncio.create_task(self._write_first(note, replacing))
@@ -95,14 +95,16 @@ class Claim:
             await self._presence.aclose()
         return other
 
-    async def _write_first(self, note: object, replacing: str | None) -> Record | None:
+    async def _write_first(self, note: object, replacing: str | None) -> OtherClaim | None:
         partition, key = self._place
         # However short the outcome's life, the claim must not expire under the work.
         writes = [Put(key, self.state, data=await pack_value(note)), _renew(key, max(self._lifetime, DAY))]
         while not await self._store.backend.apply(partition, Transaction(writes, [Guard(key, replacing)])):
             (row,) = await self._store.backend.read([self._place])
             if row:
-                return None if row.state == self.state else Record(row.state, row.data)  # A write can be sent twice.
+                return (
+                    None if row.state == self.state else OtherClaim(row.state, row.data)
+                )  # A write can be sent twice.
             replacing = None
         return None
 
@@ -150,19 +152,19 @@ class Once:
         self._spawn = spawn
 
     async def claim(
-        self, place: Place, note: object, lifetime: float, replacing: Record | None = None
-    ) -> Claim | Record:
+        self, place: ClaimRow, note: object, lifetime: float, replacing: OtherClaim | None = None
+    ) -> OwnClaim | OtherClaim:
         """Claims the work, or returns the record of whoever has. `replacing` is a claim whose worker was lost.
 
         The outcome is kept for `lifetime` seconds.
         """
-        claim = Claim(self._store, self._spawn, place, lifetime)
+        claim = OwnClaim(self._store, self._spawn, place, lifetime)
         return await claim.take(note, replacing.state if replacing else None) or claim
 
-    async def read(self, places: Sequence[Place]) -> list[Record | None]:
+    async def read(self, places: Sequence[ClaimRow]) -> list[OtherClaim | None]:
         return [_record(row) for row in await self._store.backend.read(places)]
 
-    async def wait(self, place: Place, record: Record) -> Record | None:
+    async def wait(self, place: ClaimRow, record: OtherClaim) -> OtherClaim | None:
         """Waits for a claim to end. Returns None if it was given up, and a record that is not done if it was lost."""
         if record.is_done:
             return record
@@ -187,7 +189,7 @@ class Once:
                     async with asyncio.timeout(_POLL_SECONDS):
                         await changed.wait()
 
-    async def overwrite(self, places: Sequence[Place], outcome: object) -> None:
+    async def overwrite(self, places: Sequence[ClaimRow], outcome: object) -> None:
         """Replaces the outcome of whatever work has been claimed at `places`. The work still counts as done."""
         data = await pack_value(outcome)
         for place, found in zip(places, await self.read(places), strict=True):
@@ -199,5 +201,5 @@ class Once:
                 (record,) = await self.read([place])
 
 
-def _record(row: Row | None) -> Record | None:
-    return Record(row.state, row.data) if row else None
+def _record(row: Row | None) -> OtherClaim | None:
+    return OtherClaim(row.state, row.data) if row else None

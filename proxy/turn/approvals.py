@@ -11,7 +11,7 @@ from proxy.bounds.holding import Holding
 from proxy.store.backend import StoreError
 from proxy.store.doubt import PATIENCE_SECONDS
 from proxy.store.item_rows import RowItems
-from proxy.store.once import Claim, Place, Record
+from proxy.store.once import ClaimRow, OtherClaim, OwnClaim
 from proxy.store.reading import Walk
 from proxy.store.turns import Address
 from proxy.tools.base import Approval, CallItem
@@ -33,9 +33,9 @@ class _Outcome(Struct, omit_defaults=True):
     """None if the turn that made the call was not to be stored, or has been deleted."""
 
 
-def _place(tenant: str, approval_id: str) -> Place:
+def _place(tenant: str, approval_id: str) -> ClaimRow:
     digest = sha256(approval_id.encode()).hexdigest()
-    return Place(f"{tenant}.{digest[:16]}", f"a{digest[16:48]}")
+    return ClaimRow(f"{tenant}.{digest[:16]}", f"a{digest[16:48]}")
 
 
 class ApprovedCall:
@@ -51,7 +51,7 @@ class ApprovedCall:
         self._plan = plan
         self._approval = approval
         self._place = _place(plan.caller.tenant, approval.id)
-        self._held: Claim | Record | None = None
+        self._held: OwnClaim | OtherClaim | None = None
         self._closed = False
 
     async def look_up(self) -> bool:
@@ -79,7 +79,7 @@ class ApprovedCall:
         self._item = self._approval.open(output)
 
     async def run(self) -> None:
-        while isinstance(self._held, Record):
+        while isinstance(self._held, OtherClaim):
             if self._approval.call is None:
                 return self._show(self._held.note(_Outcome))
             if record := await self._resources.once.wait(self._place, self._held):
@@ -90,7 +90,7 @@ class ApprovedCall:
         self.running = self._resources.tasks.spawn(self._call(self._held))
         return await asyncio.shield(self.running)
 
-    async def _call(self, claim: Claim) -> None:
+    async def _call(self, claim: OwnClaim) -> None:
         assert self._approval.call is not None
         claim.outcome = _Outcome()
         try:
@@ -119,7 +119,7 @@ class ApprovedCall:
 
     def release(self) -> None:
         """Gives up the claim, unless the call has been started."""
-        if isinstance(self._held, Claim) and not self.running:
+        if isinstance(self._held, OwnClaim) and not self.running:
             self._held.end()
 
 

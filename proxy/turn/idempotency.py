@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from proxy.settings import DAY, MIB
-from proxy.store.once import Claim, Once, Place, Record
+from proxy.store.once import ClaimRow, Once, OtherClaim, OwnClaim
 from proxy.wire.codec import encode, parse_json
 from proxy.wire.errors import ApiError, invalid
 
@@ -43,7 +43,7 @@ class KeyNote(Struct):
 class KeyClaim:
     """A key that this request holds. Unless `keep` is called, the key is free again when `claim` ends."""
 
-    def __init__(self, claim: Claim, note: KeyNote) -> None:
+    def __init__(self, claim: OwnClaim, note: KeyNote) -> None:
         self.claim = claim
         self.note = note
 
@@ -80,7 +80,7 @@ class IdempotencyKey:
         digest = sha256(encode([tenant, route, key])).hexdigest()
         self._once = once
         self._key = key
-        self._place = Place(f"{tenant}.{digest[:16]}", f"k{digest[16:48]}")
+        self._place = ClaimRow(f"{tenant}.{digest[:16]}", f"k{digest[16:48]}")
         self._lifetime = min(retention, DAY)
 
     async def acquire(
@@ -95,8 +95,8 @@ class IdempotencyKey:
         A try that takes over from another takes its id too, if that is unused: the client may have been told it.
         """
         note = KeyNote(await self._fingerprint(members), new_id)
-        lost: Record | None = None
-        while not isinstance(held := await self._once.claim(self._place, note, self._lifetime, lost), Claim):
+        lost: OtherClaim | None = None
+        while not isinstance(held := await self._once.claim(self._place, note, self._lifetime, lost), OwnClaim):
             earlier = held.note(KeyNote)
             if earlier.fingerprint != note.fingerprint:
                 message = f"This {HEADER} was used for a request with another body. Use a new key for each request."

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from proxy.bounds.footprint import parsed_size
 from proxy.bounds.holding import Holding
 from proxy.store.conversations import Conversation
-from proxy.store.once import Claim, Place
+from proxy.store.once import ClaimRow, OwnClaim
 from proxy.store.reading import read_row
 from proxy.store.records import NO_ITEMS, ItemsRecord, inflate_value
 from proxy.store.turns import DELETED, Address, NewTurn, status_of
@@ -79,17 +79,17 @@ class EarlierTry(NamedTuple):
 
 
 class EarlierTries:
-    """Finds out whether a turn in a conversation is a retry. Only one that can run tools is looked into."""
+    """Finds out whether a turn in a conversation is a retry. Only one that can run tools can be."""
 
     def __init__(self, resources: TurnResources, plan: TurnPlan) -> None:
-        self.lock: Claim | None = None
+        self.lock: OwnClaim | None = None
         """Keeps out other requests with the same approvals, until this turn has joined or failed to."""
         self._resources = resources
         self._plan = plan
 
     async def find(self) -> EarlierTry | None:
         plan, conversation = self._plan, self._plan.history.conversation
-        if not (conversation and plan.tools.hosted and plan.options.store):
+        if not (conversation and plan.options.store):
             return None
         newest = conversation.newest
         if approvals := self._approvals():
@@ -114,8 +114,8 @@ class EarlierTries:
 
     async def _take_lock(self, conversation: Conversation, approvals: list[str]) -> None:
         once, lost = self._resources.once, None
-        place = Place(conversation.partition, f"w{sha256(encode(sorted(approvals))).hexdigest()[:32]}")
-        while not isinstance(held := await once.claim(place, None, 0, lost), Claim):
+        place = ClaimRow(conversation.partition, f"w{sha256(encode(sorted(approvals))).hexdigest()[:32]}")
+        while not isinstance(held := await once.claim(place, None, 0, lost), OwnClaim):
             lost = await once.wait(place, held)
         self.lock = held
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from proxy.store.backend import StoreError, Transaction
+from proxy.store.backend import StoreError
 from proxy.store.conversations import Conversation
 from proxy.store.doubt import retract, until_certain, until_stored
 from proxy.store.jobs import OUTAGE_SECONDS
@@ -46,7 +46,7 @@ class Recorder:
             if with_response:
                 await self._write(result)
             elif conversation and calls:
-                await self._add_calls(conversation, self._plan.address, calls)
+                await self._store.conversations.add_items(conversation, self._plan.address, calls)
         except StoreError:
             if conversation and calls:
                 return self._resources.tasks.spawn(self._add_calls_later(conversation, self._plan.address, calls))
@@ -78,13 +78,6 @@ class Recorder:
 
     async def _add_calls_later(self, conversation: Conversation, address: Address, calls: ItemsRecord) -> None:
         with suppress(ApiError):
-            await until_stored(partial(self._add_calls, conversation, address, calls), OUTAGE_SECONDS)
-
-    async def _add_calls(self, conversation: Conversation, address: Address, calls: ItemsRecord) -> None:
-        backend = self._store.backend
-
-        async def commit(transaction: Transaction) -> bool:
-            applied = await backend.apply(address.partition, transaction)
-            return applied or await backend.read([(address.partition, address.items)]) != [None]
-
-        await self._store.conversations.append(conversation, address, calls, commit)
+            await until_stored(
+                partial(self._store.conversations.add_items, conversation, address, calls), OUTAGE_SECONDS
+            )

@@ -21,7 +21,7 @@ from tests.support.engine import Answer, Refusal, script_paused_answer
 from tests.support.processes import until
 from tests.support.websocket import last_frame, open_websocket, send_turn
 
-SMALL = 256 * MIB
+SMALL = 296 * MIB
 """A budget that leaves 96 MiB for requests, of which one tenant gets 84."""
 TEAMS = [f"team:{KEY}", f"others:{OTHER_KEY}"]
 CODINGS = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}
@@ -237,12 +237,12 @@ async def test_a_websocket_message_waits_for_memory_as_it_arrives(start_gateway,
         assert (await last_frame(socket))["type"] == "response.completed"
 
 
-@pytest.mark.parametrize(("limit", "workers", "bound"), [("max", 1, 960), (2**33, 2, 960), (1000 * MIB, 2, 450)])
+@pytest.mark.parametrize(("limit", "workers", "bound"), [("max", 1, 1000), (2**33, 2, 1000), (1000 * MIB, 2, 450)])
 def test_the_default_bound_follows_the_container(tmp_path, monkeypatch, limit, workers, bound):
     (tmp_path / "memory.max").write_text(f"{limit}\n")
     monkeypatch.setattr(memory_plan, "_CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
     monkeypatch.setattr(memory_plan, "_default_memory", memory_plan._default_memory.__wrapped__)
-    assert sum(load_settings({"workers": workers}).memory_plan()) == (bound - 128) * MIB
+    assert sum(load_settings({"workers": workers}).memory_plan()) == (bound - 168) * MIB
 
 
 def test_a_large_cache_raises_the_default_bound_but_not_one_that_is_given():
@@ -254,7 +254,7 @@ def test_a_large_cache_raises_the_default_bound_but_not_one_that_is_given():
 @pytest.mark.parametrize(("method", "path"), [("POST", "/cancel"), ("DELETE", "")])
 async def test_a_tenant_whose_queue_holds_its_memory_can_stop_a_turn(serve_gateway, engine, monkeypatch, method, path):
     monkeypatch.setattr(memory, "WAIT_SECONDS", 0.1)
-    gateway = await serve_gateway(engine, max_memory=192 * MIB, max_background=1)
+    gateway = await serve_gateway(engine, max_memory=memory_plan.LEAST_MEMORY, max_background=1)
     engine.default, queued = Answer([threading.Event()]), []
     for size in (1_000_000, 100_000, 10):
         while (reply := await gateway.ask(input=incompressible_text(0, size), background=True)).status_code == 200:

@@ -65,7 +65,7 @@ spec:
             timeoutSeconds: 5
           resources:
             # One worker uses one core at most, so a CPU limit would only add throttling.
-            requests: {cpu: "1", memory: 768Mi}
+            requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 2Gi}
           securityContext:
             readOnlyRootFilesystem: true

@@ -99,7 +99,7 @@ async def _create_in_background(
     if not asked.options.stream:
         return json_response(response)
     return EventStreamResponse(
-        partial(_follow, request, gateway, address, response, 0, made_it=not isinstance(key, KeyNote))
+        partial(_follow, request, gateway, address, response, 0, is_creator=not isinstance(key, KeyNote))
     )
 
 
@@ -179,10 +179,10 @@ async def _follow(
     response: Json,
     start: int,
     sink: SseSink,
-    made_it: bool = False,
+    is_creator: bool = False,
 ) -> None:
-    """Streams a background turn's log from the event numbered `start`. `made_it` is for the turn's own request."""
-    with gateway.in_flight.reader(None if made_it else request.caller) as reading:
+    """Streams a background turn's log from the event numbered `start`. `is_creator` is for the turn's own request."""
+    with gateway.in_flight.reader(None if is_creator else request.caller) as reading:
         try:
             with request.cancel_on_disconnect(reading), reading:
                 await sink.start()
