@@ -4,6 +4,7 @@ The factors are measured, and `tests/bounds/test_footprint.py` holds them to a w
 """
 
 import asyncio
+import re
 from collections.abc import Mapping
 
 from msgspec import Raw
@@ -20,8 +21,6 @@ _STORED_COPIES = 3
 """The record, its compressed form, and the store's command."""
 _ECHOED_COPIES = 12
 """Whatever is not `input` may be repeated in each status event, and in a background turn's log."""
-_WIDE_COPIES = 4
-"""One emoji makes Python keep a whole string, and all that is joined to it, at four bytes a character."""
 
 _MARK_SIZES = {b"{": 256, b"[": 128, b",": 96}
 """What the parser and the validator make for an object, an array and each further value."""
@@ -30,7 +29,11 @@ _MEDIA_KEYS = (b"image_url", b"url", b"data")
 _PASSTHROUGH_PROMPTS = ("messages", "prompt")
 _HISTORIES = ("input", *_PASSTHROUGH_PROMPTS)
 _BLOCK = 64 * 1024
-_FEW = 1024
+FEW = 1024
+"""What is parsed from so few bytes is within what any request reserves."""
+_FOUR_BYTE_LEADS = b"\xf0\xf1\xf2\xf3\xf4"
+_SURROGATE = re.compile(rb"\\u(?:[dD][89abAB]|[dD]?$)")
+"""The start of a pair, or an escape that a block's end has cut short."""
 
 
 def for_bytes(size: int) -> int:
@@ -44,13 +47,27 @@ def for_values(document: bytes) -> int:
     return sum(size * marks.count(mark) for mark, size in _MARK_SIZES.items())
 
 
+def _widening(document: bytes) -> int:
+    """The further copies that text takes if it is not ASCII.
+
+    Python keeps a whole string, and all that is joined to it, at the width of its widest character, which for an emoji
+    is four bytes. It keeps a copy in UTF-8 too.
+    """
+    has_escapes = b"\\" in document and b"\\u" in document
+    if document.isascii() and not has_escapes:
+        return 0
+    if any(lead in document for lead in _FOUR_BYTE_LEADS) or (has_escapes and _SURROGATE.search(document)):
+        return 4
+    return 2
+
+
 class _Survey:
     """Goes through JSON a block at a time, and tells what is within strings from what is between them."""
 
     def __init__(self) -> None:
         self.values = 0
         """The memory for its objects, arrays and other values."""
-        self.is_wide = False
+        self.widening = 0
         self.media = 0
         """Its bytes of images and sound, which are never joined to text."""
         self._in_string = self._in_media = False
@@ -60,15 +77,19 @@ class _Survey:
         for offset in range(start, min(end, len(document)), _BLOCK):
             self._read_block(document[offset : min(offset + _BLOCK, end)])
 
+    def added_size(self, size: int) -> int:
+        """What the values and the wide text add to the plain copies of a document of `size` bytes."""
+        return self.values + self.widening * (size - self.media)
+
     def _read_block(self, block: bytes) -> None:
         block, self._escape = self._escape + block, b""
-        if has_escapes := b"\\" in block:
+        if b"\\" in block:
             block = block.replace(b"\\\\", b"").replace(b'\\"', b"")
             self._escape = b"\\" if block.endswith(b"\\") else b""
         pieces = block.split(b'"')  # They lie within and between strings by turns.
-        if not block.isascii() or (has_escapes and b"\\u" in block):
-            self.is_wide = True
-            if self._in_media and not (pieces[0].isascii() and b"\\u" not in pieces[0]):
+        if widening := _widening(block):
+            self.widening = max(self.widening, widening)
+            if self._in_media and _widening(pieces[0]):
                 self.media, self._in_media = 0, False
         if len(pieces) == 1 and self._in_string:
             self.media += len(block) if self._in_media else 0
@@ -84,24 +105,21 @@ async def for_parsing(body: bytes) -> int:
     for start in range(0, len(body), MIB):
         survey.read(body, start, start + MIB)
         await asyncio.sleep(0)
-    return survey.values + (_WIDE_COPIES * (len(body) - survey.media) if survey.is_wide else 0)
+    return survey.added_size(len(body))
 
 
 def parsed_size(document: bytes) -> int:
-    """The memory that some stored JSON takes once it has been parsed and encoded again."""
-    if document.isascii() and b"\\u" not in document:
-        copies = 2
-    else:
-        copies = 2 + _WIDE_COPIES if b"\xf0" in document or b"\\ud8" in document else 4
-    if (values := for_values(document)) > len(document) + MIB:
-        (survey := _Survey()).read(document, 0, len(document))  # They may be no more than a table in a text.
-        values = survey.values
-    return copies * len(document) + values
+    """The memory that some JSON takes once it has been parsed and encoded again."""
+    size, values, widening = len(document), for_values(document), _widening(document)
+    if values + widening * size > size + MIB:  # That much is worth a closer look: it may be a table, or an image.
+        (survey := _Survey()).read(document, 0, size)
+        return 2 * size + survey.added_size(size)
+    return (2 + widening) * size + values
 
 
 def for_members(members: Mapping[str, Raw], size: int) -> int:
     """What a JSON body of `size` bytes adds by its members: for being echoed and stored or, if it is small, parsed."""
-    if size <= _FEW:
+    if size <= FEW:
         return 0
     rest = [member for name, member in members.items() if name not in _HISTORIES]
     if size <= LARGE:

@@ -123,7 +123,10 @@ async def split_body(body: bytes) -> dict[str, Raw]:
     """The members of a JSON body, each still encoded. It first reserves the memory that parsing them will take."""
     if len(body) > footprint.LARGE:
         await reserve(await footprint.for_parsing(body))
-    members = split_object(body)
+        # Mending lone surrogates takes a step of Python for each, and in a thread others can run between those.
+        members = await asyncio.to_thread(split_object, body)
+    else:
+        members = split_object(body)
     if size := footprint.for_members(members, len(body)):
         await reserve(size)
     return members

@@ -92,6 +92,7 @@ class Endpoint:
         except Exception:
             log.exception("A request failed")
             error = internal_error()
+        error.drop_frames()
         if not error.logged and (error.limit or error.status in _LOGGED_STATUSES):
             fields = {"request_id": name, "status": error.status, "error": error.code}
             log.info(Fields("refused", fields | ({"limit": error.limit} if error.limit else {})))

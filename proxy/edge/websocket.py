@@ -68,6 +68,7 @@ class _Stream:
             await self._send({"type": "websocket.send", "text": encode(message | self._label).decode()})
 
     async def send_error(self, error: ApiError) -> None:
+        error.drop_frames()
         details = error.fields() | ({"headers": error.headers} if error.headers else {})
         await self.send_json({"type": "error", "status": error.status, "error": details})
 

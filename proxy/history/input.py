@@ -8,13 +8,14 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from proxy.bounds.footprint import LARGE, SMALL_COPIES, parsed_size
+from proxy.bounds.footprint import FEW, LARGE, SMALL_COPIES, parsed_size
+from proxy.bounds.holding import Holding
 from proxy.bounds.memory import PER_REQUEST, reserve, reserve_or_refuse
 from proxy.history.item_reader import BATCH, ItemReader
 from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
 from proxy.history.references import referenced_items
 from proxy.history.replays import ReplayCache
-from proxy.settings import MIB, LiveSettings
+from proxy.settings import MIB, LiveSettings, Settings
 from proxy.store.records import CompressedPrefix
 from proxy.translation.entries import Entry
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
@@ -33,8 +34,8 @@ class TurnInput(Struct, frozen=True):
     entries: list[Entry] = []
     """The entries that were translated for this request, and not found in a cache."""
     compressed_prefix: CompressedPrefix | None = None
-    size: int = 0
-    """The bytes of the history with the input added. Only a turn that will compact them may have too many."""
+    is_over_limit: bool = False
+    """Whether the history with the input added is too large. Only a turn that will compact it gets that far."""
 
 
 class InputReader:
@@ -74,12 +75,14 @@ class InputReader:
         if len(sent) <= LARGE and excess > PER_REQUEST:
             await reserve_or_refuse(excess)
         transcript = given.transcript.in_conversation(given.entries) if history.conversation else given.transcript
+        compacts = compacts or transcript.wants_compaction
         if (size := history.size + len(given.items)) > settings.max_history:
             size = history.size_with(given.items, transcript)
-            check_history_size(
-                min(size, len(given.items)) if compacts or transcript.wants_compaction else size, settings
-            )
-        return replace(given, transcript=transcript, size=size)
+            check_history_size(min(size, len(given.items)) if compacts else size, settings)
+        if (fills_memory := history is not NO_HISTORY and _fills_memory(transcript, settings)) and not compacts:
+            message = "The history takes as much memory as this gateway gives one. Compact it, or see --max-memory."
+            raise invalid("input", message, "context_length_exceeded")
+        return replace(given, transcript=transcript, is_over_limit=fills_memory or size > settings.max_history)
 
     async def conversation_items(self, tenant: str, sent: bytes) -> bytes:
         """Items to be stored outside a turn, each checked as a turn would. Their pairing can only be checked later."""
@@ -110,12 +113,15 @@ class InputReader:
             if start or len(sent) > MIB:
                 await asyncio.sleep(0)
             end = _batch_end(raw_items, start)
-            items: list[Any] = parse_json(encode(raw_items[start:end]), param)
-            if "item_reference" in list(map(fill_type, items)) and not resolved:
+            encoded = encode(raw_items[start:end])
+            with Holding() as held:
+                if len(encoded) > FEW and len(sent) <= LARGE:  # A large body has reserved for all of its values.
+                    await held.grow(parsed_size(encoded))
+                batch = await self._entries(tenant, encoded, param, known + start, resolved=resolved)
+            if batch is None:
                 await self._resolve(tenant, raw_items, start, param, known, past_size + len(sent))
                 resolved = True
                 continue
-            batch = await self._reader.entries(tenant, items, param, known + start)
             transcript, between = transcript.extend([*between, *batch]), ()
             entries += batch
             start = end
@@ -131,6 +137,15 @@ class InputReader:
         if past is None and raw_items and not resolved:
             self._replays.keep(tenant, sent, known + len(raw_items), transcript, compressed_prefix, prefix)
         return TurnInput(transcript, sent, entries, compressed_prefix)
+
+    async def _entries(
+        self, tenant: str, encoded: bytes, param: str, first_index: int, *, resolved: bool
+    ) -> list[Entry] | None:
+        """The entries of a batch of items, or None if it has references that are to be resolved first."""
+        items: list[Any] = parse_json(encoded, param)
+        if "item_reference" in list(map(fill_type, items)) and not resolved:
+            return None
+        return await self._reader.entries(tenant, items, param, first_index)
 
     async def _resolve(
         self, tenant: str, raw_items: list[Raw], start: int, param: str, first_index: int, size: int
@@ -164,6 +179,12 @@ class InputReader:
             message = f"Item with id {quoted(missing)} not found. Items of a response with 'store: false' are not kept."
             raise invalid(f"{param}[{first_index + index}].id", message, "item_not_found")
         await reserve(memory)
+
+
+def _fills_memory(transcript: Transcript, settings: Settings) -> bool:
+    """Whether it has to stop growing while there is still the memory to compact it. Wide text gets there early."""
+    size = transcript.footprint + transcript.copy_size
+    return size > MIB and size > settings.memory_plan().requests * 2 // 3
 
 
 def _batch_end(raw_items: list[Raw], start: int) -> int:

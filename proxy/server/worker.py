@@ -16,6 +16,7 @@ from types import FrameType
 from proxy.edge.app import GatewayApp, create_app
 from proxy.observe import logs, metrics
 from proxy.observe.logs import log
+from proxy.server.garbage import collect_when_needed
 from proxy.server.protocols import BoundedApp
 from proxy.settings import Settings
 
@@ -41,6 +42,7 @@ def worker_app(settings: Settings) -> BoundedApp:
     # What is loaded by now lives for good, and a turn makes few cycles, so the collector need seldom look.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    collect_when_needed(lambda: app.gateway.memory.limit.used + app.gateway.cache.size if app.gateway else 0)
     return BoundedApp(app, lambda: app.gateway.settings.current if app.gateway else settings)
 
 

@@ -35,7 +35,7 @@ _SEALED_COPIES = 4  # What a summary keeps word for word is encoded, sealed, put
 def is_due(prompt: PromptBuilder, reported_tokens: int) -> bool:
     """Whether the history has passed a `compact_threshold` of the request, or the gateway's own limit."""
     plan, options = prompt.plan, prompt.plan.options
-    if plan.input.size > plan.settings.max_history and not prompt.is_compacted:
+    if plan.input.is_over_limit and not prompt.is_compacted:
         return can_shrink(prompt)
     thresholds = [rule.compact_threshold for rule in options.context_management if rule.compact_threshold]
     if not thresholds:

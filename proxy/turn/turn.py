@@ -150,6 +150,7 @@ class Turn:
 
     def _failure(self, error: ApiError) -> TurnResult:
         """The result of a turn that `error` has ended."""
+        error.drop_frames()
         loop = self._tool_loop
         # A retry would make an unapproved call again. Under a key it would not, but could only get this failure.
         if loop.ran_unapproved or (self._key and loop.ran_tools):

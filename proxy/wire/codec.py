@@ -16,6 +16,7 @@ from proxy.wire.fail_fast import fail_fast_validator
 
 Json = dict[str, Any]
 
+MAX_LENIENT_VALUES = 200_000
 MAX_NESTING = 200  # Where `from_json` stops.
 DECODE_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 
@@ -31,6 +32,7 @@ encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(float_hook=float).decode  # With the hook, 1e999 is read as `parse_json` reads it.
 split_array = msgspec.json.Decoder(list[Raw]).decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_skip_object = msgspec.json.Decoder(msgspec.defstruct("Skipped", [])).decode  # It keeps nothing of what it reads.
 
 
 def replace_lone_surrogates(document: bytes) -> bytes:
@@ -76,14 +78,19 @@ def parse_json(document: Raw | bytes, param: str) -> Any:
 def is_object(text: str) -> bool:
     """Whether the text is one whole JSON object."""
     try:
-        _split_object(text)
+        _skip_object(text)
     except DECODE_ERRORS:
         return False
     return True
 
 
 def parse_leniently(text: str) -> Any:
-    """Parses JSON that a model wrote, forgiving raw newlines and the like. Returns None if it is not JSON."""
+    """Parses JSON that a model wrote, forgiving raw newlines and the like. Returns None if it is not JSON.
+
+    Text that comes within a string was not counted when its request reserved memory, so its values are bounded here.
+    """
+    if len(text) > MAX_LENIENT_VALUES and sum(map(text.count, ",[{")) > MAX_LENIENT_VALUES:
+        return None
     try:
         return from_json(to_strict_json(text))
     except DECODE_ERRORS:

@@ -22,6 +22,10 @@ class ApiError(Exception):
         self.logged = False
         self.headers = {} if retry_after is None else {"retry-after": str(retry_after)}
 
+    def drop_frames(self) -> None:
+        """Forgets where it was raised. Those frames hold a prompt, and what they hold often holds this error."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+
     def fields(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}

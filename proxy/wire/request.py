@@ -43,6 +43,7 @@ ENGINE_FIELDS = frozenset(
 )
 """Not part of the Responses API. They go to the engine as they came, and the engine judges them."""
 
+MAX_FIELDS = 1024
 _REFUSED = {
     "prompt": ("saved_prompts_deprecated", "Saved prompts are not supported. Send the text as 'instructions'."),
     "moderation": ("unsupported_parameter", "This gateway has no moderation model, so it cannot honour 'moderation'."),
@@ -151,6 +152,8 @@ class ResponseRequest(Struct):
 
 def parse_request(members: dict[str, Raw]) -> ResponseRequest:
     """Validates the members of a request's body, all but `input` and `tools`."""
+    if len(members) > MAX_FIELDS:
+        raise invalid(None, f"The request has more than {MAX_FIELDS} fields.")
     given = {name: parse_json(member, name) for name, member in members.items() if name not in ("input", "tools")}
     given = {name: value for name, value in given.items() if value is not None}
     if refused := _REFUSED.keys() & given.keys():

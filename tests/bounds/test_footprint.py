@@ -10,7 +10,7 @@ from proxy.bounds import footprint
 from proxy.settings import MIB
 from proxy.wire.codec import split_object
 from tests.support.api_calls import incompressible_text
-from tests.support.client import assistant, user
+from tests.support.client import assistant, function_call, function_output, user
 
 SIZE = 8 * MIB
 
@@ -36,7 +36,8 @@ BODIES = {
     "empty arrays": lambda: {"input": "a", "logit_bias": [[]] * 600_000},
     "small objects": lambda: function(parameters={"x": [{"a": 1}] * 250_000}),
     "tiny parts": lambda: {"input": [user([{"text": "ab"}] * 150_000)]},
-    "members": lambda: {"input": "a"} | {f"k{number}": 1 for number in range(200_000)},
+    "text with a dash": lambda: {"input": text() + "—"},
+    "broken arguments": lambda: {"input": [function_call("c", arguments="[[]]," * 1_500_000), function_output("c")]},
 }
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import json
 import sys
 import threading
+import weakref
 import zlib
 
 import pytest
@@ -14,6 +16,7 @@ from websockets.exceptions import ConnectionClosed
 
 from proxy import memory_plan
 from proxy.bounds import memory
+from proxy.server import garbage
 from proxy.settings import MIB, SettingsError, load_settings
 from tests.support.api_calls import incompressible_text
 from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, after, user
@@ -79,6 +82,45 @@ async def test_a_flood_of_large_bodies_stays_within_the_bound(start_gateway, eng
     refused = [reply for reply in replies if reply.status_code != 200]
     assert len(refused) < 15 and all(r.status_code in (429, 503) and r.headers["retry-after"] for r in refused)
     assert gateway.server.peak_memory() < SMALL
+
+
+@on_linux
+async def test_garbage_in_reference_cycles_is_collected_by_its_size():
+    class Cycle:
+        pass
+
+    def leave_garbage():
+        cycle = Cycle()
+        cycle.held = (cycle, b"x" * 64 * MIB)
+        return weakref.ref(cycle)
+
+    garbage.collect_when_needed(lambda: 0)
+    gc.disable()
+    try:
+        alive = leave_garbage()
+        await until(lambda: alive() is None)
+    finally:
+        gc.enable()
+
+
+@on_linux
+async def test_small_bodies_of_many_values_stay_within_the_bound(start_gateway):
+    gateway = start_gateway("--max-memory", SMALL)
+    message = user([{"type": "input_file", "file_data": "YQ=="}] * 60) | {"unknown": [{}] * 150_000}
+    body = json.dumps({"model": "m", "input": [message], "store": False}).encode()
+    replies = await asyncio.gather(*(post(gateway, body, "identity") for _ in range(32)))
+    assert 200 in {reply.status_code for reply in replies} and gateway.server.peak_memory() < SMALL
+
+
+@pytest.mark.parametrize("mark", ["", "—", "😀"])
+async def test_a_chain_stops_growing_while_it_can_still_be_compacted(serve_gateway, engine, mark):
+    gateway, last = await serve_gateway(engine, max_memory=memory_plan.LEAST_MEMORY), {}
+    while (reply := await gateway.ask(input="word " * 100_000 + mark, **last)).status_code == 200:
+        last, engine.requests = after(reply.json()), []
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+    managed = await gateway.create(input="word " * 100_000 + mark, context_management=[{"type": "compaction"}], **last)
+    assert managed["output"][0]["type"] == "compaction"
+    await gateway.create(input="word " * 100_000 + mark, **after(managed))
 
 
 async def test_a_request_waits_for_memory_and_all_of_it_comes_back(serve_gateway, engine, monkeypatch):

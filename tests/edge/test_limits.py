@@ -38,6 +38,10 @@ async def test_nesting_is_bounded(gateway, field, depth):
     assert (await gateway.post("/v1/responses", content=body)).status_code == 400
 
 
+async def test_the_fields_of_a_request_are_bounded(gateway):
+    assert "fields" in (await gateway.refused(input="a", **{f"k{number}": 1 for number in range(2000)}))["message"]
+
+
 async def test_items_and_history_are_bounded(serve_gateway, engine):
     gateway = await serve_gateway(engine, max_items=10, max_history=50_000)
     await gateway.create(input=[user("a")] * 10)

@@ -106,6 +106,7 @@ class _Relay:
             report.unreported_tokens = output + (0 if usage.input else self._prompt_tokens())
 
     async def _fail(self, error: ApiError) -> None:
+        error.drop_frames()
         writer = self._writer
         if writer.started and self._is_sse:
             event = b"event: error\n" if self._path == "/v1/messages" else b""
