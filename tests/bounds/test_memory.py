@@ -115,12 +115,12 @@ async def test_small_bodies_of_many_values_stay_within_the_bound(start_gateway):
 @pytest.mark.parametrize("mark", ["", "—", "😀"])
 async def test_a_chain_stops_growing_while_it_can_still_be_compacted(serve_gateway, engine, mark):
     gateway, last = await serve_gateway(engine, max_memory=memory_plan.LEAST_MEMORY), {}
-    while (reply := await gateway.ask(input="word " * 100_000 + mark, **last)).status_code == 200:
+    while (reply := await gateway.ask(input="word " * 50_000 + mark, **last)).status_code == 200:
         last, engine.requests = after(reply.json()), []
     assert reply.json()["error"]["code"] == "context_length_exceeded"
-    managed = await gateway.create(input="word " * 100_000 + mark, context_management=[{"type": "compaction"}], **last)
+    managed = await gateway.create(input="word " * 50_000 + mark, context_management=[{"type": "compaction"}], **last)
     assert managed["output"][0]["type"] == "compaction"
-    await gateway.create(input="word " * 100_000 + mark, **after(managed))
+    await gateway.create(input="word " * 50_000 + mark, **after(managed))
 
 
 async def test_a_request_waits_for_memory_and_all_of_it_comes_back(serve_gateway, engine, monkeypatch):
