@@ -19,12 +19,14 @@ from bench.compare import compare, print_results
 from bench.footprint import footprint
 from bench.peers import PEERS
 from bench.process import Failure
+from bench.replicas import replicas
 
 T = TypeVar("T")
 SUITES: dict[str, Mapping[str, object]] = {
     "targets": workloads.TARGETS,
     "features": workloads.FEATURES,
     "footprint": {},
+    "replicas": {},
     "width": features.FEATURES,
     "affinity": {},
 }
@@ -73,6 +75,8 @@ async def run(arguments: argparse.Namespace) -> None:
                 arguments.chart.write_text(chart.svg(results), "utf-8")
     if "footprint" in arguments.names:
         await footprint(runs, seed)
+    if "replicas" in arguments.names:
+        await replicas(runs, seed)
     if wide := chosen("width", features.FEATURES):
         await width.width(wide, runs, seed)
     if "affinity" in arguments.names:

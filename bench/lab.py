@@ -54,11 +54,11 @@ class Lab:
         await self._start([sys.executable, "-m", "bench.tool_server", port], partial(_listens, port), OWN_MODULES)
         return f"{_url(port)}/mcp"
 
-    async def redis(self) -> Store:
+    async def redis(self, *options: object) -> Store:
         """It writes an append-only file, since the peers keep their history on disk too."""
         port = free_port()
         persistence = ["--save", "", "--appendonly", "yes", "--auto-aof-rewrite-percentage", 0]
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", port, *persistence]
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", port, *persistence, *options]
         return Store(f"redis://127.0.0.1:{port}", (await self._start(command, partial(_listens, port), {}),))
 
     async def sqlite(self) -> Store:
