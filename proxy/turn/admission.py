@@ -166,6 +166,7 @@ class Ticket:
             if not self._hold:
                 await self._step_back()
                 return False
+        caller.policy = limits.current_policy(caller)  # The settings may have changed while the store was asked.
         return True
 
     async def _step_back(self) -> None:
