@@ -150,10 +150,13 @@ class Deployment:
         newest = [opinion for opinion in opinions if opinion.epoch == max(opinions).epoch]
         if len({opinion.primary for opinion in newest}) != 1 or any(opinion.is_being_replaced for opinion in newest):
             return False
+        server = self._server_at(*newest[0].primary)
         try:
-            (info,) = await execute(self._server_at(*newest[0].primary), [INFO_REPLICATION])
+            (info,) = await execute(server, [INFO_REPLICATION])
         except FAILURES:
             return False
+        finally:
+            await close_idle_connections(server)  # It is seldom asked.
         return history_in(info if isinstance(info, bytes) else b"") == history
 
     async def follow_primary(self) -> None:

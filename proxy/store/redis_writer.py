@@ -141,6 +141,8 @@ class _Primary:
         self._client = client
         self._deployment = deployment
         self._replicas = Replicas(has_sentinel=deployment.has_sentinel)
+        self._looked_at: bytes | None = None
+        """The replication id at the last look."""
         self._clock_offset: float | None = None
         """Its clock, less our monotonic one. Delays make it too small, which only brings a deadline forward."""
 
@@ -150,7 +152,9 @@ class _Primary:
         if isinstance(clock, Exception):
             raise clock
         self._clock_offset = offset = float(clock[0] + clock[1] / 1e6 - monotonic())
-        self._observe(info)
+        before, self._looked_at = self._looked_at, self._observe(info)
+        if before not in (None, self._looked_at):  # Idle connections may still lead to the server before.
+            await close_idle_connections(self._client)
         await self._give_up_on_overdue_replicas()
         return offset
 

@@ -62,6 +62,17 @@ async def test_every_starting_point_gives_exactly_the_rest_of_the_first_stream(r
         assert await replica_b.all_events(stream_path(response, start)) == first[start + 1 :]
 
 
+async def test_a_reader_that_is_past_the_end_of_a_cancelled_turns_log_still_gets_its_ending(replica_a, engine):
+    """A failover can lose events that a reader has had."""
+    script_paused_answer(engine)
+    response = await replica_a.create(input="a", background=True)
+    await replica_a.ok("POST", f"/v1/responses/{response['id']}/cancel")
+    last = (await replica_a.all_events(stream_path(response)))[-1]["sequence_number"]
+    assert await replica_a.all_events(stream_path(response, last)) == []
+    (ending,) = await replica_a.all_events(stream_path(response, last + 3))
+    assert (ending["sequence_number"], ending["response"]["status"]) == (last + 4, "cancelled")
+
+
 async def test_the_sdk_resumes_through_another_replica_after_its_connection_is_gone(replica_a, replica_b, engine):
     resume = script_paused_answer(engine, "one ", then=["two ", "three"])
     stream = replica_a.events(input="a", background=True)

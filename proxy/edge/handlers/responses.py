@@ -182,6 +182,7 @@ async def _follow(
     is_creator: bool = False,
 ) -> None:
     """Streams a background turn's log from the event numbered `start`. `is_creator` is for the turn's own request."""
+    first = start
     with gateway.in_flight.reader(None if is_creator else request.caller) as reading:
         try:
             with request.cancel_on_disconnect(reading), reading:
@@ -192,9 +193,15 @@ async def _follow(
                         await sink.send_chunk(chunk)
                         if chunk.is_terminal:
                             return
-                if not await gateway.store.turns.get(address):
+                if not (turn := await gateway.store.turns.get(address)):
                     raise Cancelled
-            await sink.finish([])
+                ending = EventBuffer(next_sequence=start)
+                # A failover can lose events that a reader has had, and a cancel then ends the log short of that reader.
+                if turn.response["status"] in ("cancelled", "failed") and (
+                    start > first or (start and not await gateway.store.jobs.read_log(address, start - 1))
+                ):
+                    ending.emit_status(turn.response)
+            await sink.finish(ending.take())
         except ApiError as error:
             await sink.finish(_cut_off(response, start, error))
 
