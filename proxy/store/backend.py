@@ -185,7 +185,7 @@ class Backend(Protocol):
         """
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        """Up to `limit` entries of a log whose end is past `after`, each with its end."""
+        """Up to `limit` entries of a log whose end is past `after`, each with its end. Every replica has them."""
 
     def subscribe(self) -> AsyncIterator[str | None]:
         """Yields each topic that is published, on any replica. It first yields None, once listening has begun."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from hashlib import sha1
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,12 +29,13 @@ from proxy.store.backend import (
 from proxy.store.redis_client import Deployment
 from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES
 from proxy.store.redis_reader import RedisReader
-from proxy.store.redis_scripts import APPLY, READ_LEASES, SET_LEASE, WALK, Argument, Script
+from proxy.store.redis_scripts import APPLY, HAS_ENTRY, READ_LEASES, SET_LEASE, WALK, Argument, Script
 from proxy.store.redis_writer import RedisWriter, WriteFailed
 from proxy.wire.codec import encode
 
 _FIELDS = ("s", "d", "p", "u", "n")
 _WITH_DATA = (Put, Increment, Append)
+_FAILOVER_PAUSE = 0.1
 _LEASES = "rg:{leases}"
 _PUBSUB_CHANNEL = "rg:notices"
 
@@ -103,8 +105,15 @@ class RedisBackend:
         return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs)))
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        command = ("XRANGE", _prefix(partition) + key, f"{after + 1}-0", "+", "COUNT", limit)
-        entries = await self._call("read_log", self._reader.submit(command))
+        prefix = _prefix(partition)
+        command = ("XRANGE", prefix + key, f"{after + 1}-0", "+", "COUNT", limit)
+        while (entries := await self._call("read_log", self._reader.submit(command))) and self._writer.waits(prefix):
+            # A reader cannot be told to forget an event, so it gets none that a failover could still lose.
+            last, fields = entries[-1]
+            digest = sha1(fields[b"d"], usedforsecurity=False).hexdigest()
+            if await self._call("read_log", self._writer.run(HAS_ENTRY, prefix, key, last, digest)):
+                break
+            await asyncio.sleep(_FAILOVER_PAUSE)
         return [(int(entry_id[:-2]), fields[b"d"]) for entry_id, fields in entries]
 
     async def subscribe(self) -> AsyncIterator[str | None]:

@@ -28,4 +28,5 @@ def _read(name: str) -> bytes:
 
 
 APPLY, SET_LEASE = Script("apply", writes=True), Script("set_lease", writes=True)
+HAS_ENTRY = Script("has_entry", writes=True)
 WALK, READ_LEASES = Script("walk"), Script("read_leases")

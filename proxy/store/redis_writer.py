@@ -85,6 +85,12 @@ class RedisWriter:
             await self._retry(write, failure)
         return write.applied
 
+    def waits(self, key: str) -> bool:
+        """Whether a write to `key` may have replicas to wait for."""
+        with suppress(*FAILURES):
+            return self._primary(self._deployment.primary_of(key)).may_have_replicas
+        return True
+
     def _submit(self, write: _Write) -> "asyncio.Future[None]":
         return self._primary(self._deployment.primary_of(write.key)).batcher.submit(write)
 
@@ -145,6 +151,10 @@ class _Primary:
         """The replication id at the last look."""
         self._clock_offset: float | None = None
         """Its clock, less our monotonic one. Delays make it too small, which only brings a deadline forward."""
+
+    @property
+    def may_have_replicas(self) -> bool:
+        return self._replicas.history is None or not self._replicas.all_have(0)
 
     async def look(self) -> float:
         """Reads the server's clock and its replicas. Returns the clock's offset."""

@@ -63,7 +63,7 @@ async def test_every_starting_point_gives_exactly_the_rest_of_the_first_stream(r
 
 
 async def test_a_reader_that_is_past_the_end_of_a_cancelled_turns_log_still_gets_its_ending(replica_a, engine):
-    """A failover can lose events that a reader has had."""
+    """Redis can lose events that a reader has had, as in a power cut."""
     script_paused_answer(engine)
     response = await replica_a.create(input="a", background=True)
     await replica_a.ok("POST", f"/v1/responses/{response['id']}/cancel")

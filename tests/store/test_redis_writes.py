@@ -9,7 +9,7 @@ import pytest
 from redis import Redis
 
 from proxy.store import redis_pipeline, redis_replicas, redis_writer
-from proxy.store.backend import Guard, Increment, Put, StoreError, Transaction
+from proxy.store.backend import Append, Guard, Increment, Put, StoreError, Transaction
 from proxy.store.redis_replicas import GRACE_SECONDS, SILENT_SECONDS, UNCONFIRMED_SECONDS, Replicas
 from proxy.store.store import open_backend
 from tests.support.processes import RedisServer, until, wait_for
@@ -127,6 +127,10 @@ async def test_a_write_whose_connection_broke_after_it_left_is_in_doubt(backend,
 async def test_nothing_waits_for_replicas_where_there_are_none(backend, primary):
     await put(backend, "a")
     assert not calls(primary, "wait")
+    await backend.apply("t", Transaction([Append("log", 1, 2**42, b"a")]))
+    scripts = calls(primary, "evalsha")
+    assert await backend.read_log("t", "log", 0, 9)
+    assert calls(primary, "evalsha") == scripts
 
 
 async def test_writes_go_on_where_info_is_refused(backend, primary):
@@ -149,6 +153,28 @@ async def test_no_answer_rests_on_what_a_replica_lacks(backend, replica, impatie
         assert not (await failure_of(put(backend, "a", Guard("n", None)))).in_doubt
         assert (await backend.read([("t", "n")]))[0].number == 1
     assert not await put(backend, "a", Guard("n", None))
+
+
+async def test_a_log_is_read_only_as_far_as_the_replicas_have_it(replica, backend, impatient):
+    with frozen(replica):
+        await failure_of(backend.apply("t", Transaction([Append("log", 1, 2**42, b"a")])))
+        await failure_of(backend.read_log("t", "log", 0, 9))
+    assert await backend.read_log("t", "log", 0, 9) == [(1, b"a")]
+
+
+async def test_an_entry_that_is_lost_before_the_replicas_have_it_is_not_read(replica, backend, primary):
+    """The new primary of a failover can hold another entry in the same place."""
+    primary.admin.xadd("rg:{t}:log", {"d": "lost"}, "1-0")
+    submit = backend._reader.submit
+
+    async def read_and_then_lose(command):
+        answer = await submit(command)
+        primary.admin.delete("rg:{t}:log")
+        primary.admin.xadd("rg:{t}:log", {"d": "kept"}, "1-0")
+        return answer
+
+    backend._reader.submit = read_and_then_lose
+    assert await backend.read_log("t", "log", 0, 9) == [(1, b"kept")]
 
 
 @pytest.mark.parametrize("writes", [1, 2])

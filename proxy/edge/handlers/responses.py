@@ -196,7 +196,7 @@ async def _follow(
                 if not (turn := await gateway.store.turns.get(address)):
                     raise Cancelled
                 ending = EventBuffer(next_sequence=start)
-                # A failover can lose events that a reader has had, and a cancel then ends the log short of that reader.
+                # A power cut can lose events that a reader has had, and a cancel then ends the log short of it.
                 if turn.response["status"] in ("cancelled", "failed") and (
                     start > first or (start and not await gateway.store.jobs.read_log(address, start - 1))
                 ):
