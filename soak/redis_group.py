@@ -64,8 +64,15 @@ class RedisGroup:
 
     def _fail_over(self) -> None:
         old = self._primary
-        self._wait(lambda: _ask(self._sentinels[0], "SENTINEL", "FAILOVER", "main"))
-        self._wait(lambda: self._is_whole() and self._primary is not old)
+
+        def has_moved() -> bool:
+            if not self._is_whole():
+                return False
+            if self._primary is old:  # Asked at each look: Sentinel refuses while one is under way, and may abort one.
+                _ask(self._sentinels[0], "SENTINEL", "FAILOVER", "main")
+            return self._primary is not old
+
+        self._wait(has_moved)
 
     async def kill_primary(self, seconds: float) -> None:
         # One that has forgotten must be back before a failover, for its replicas to forget too.
