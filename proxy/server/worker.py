@@ -20,6 +20,8 @@ from proxy.server.garbage import collect_when_needed
 from proxy.server.protocols import BoundedApp
 from proxy.settings import Settings
 
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
 
@@ -32,7 +34,7 @@ def worker_app(settings: Settings) -> BoundedApp:
         # Each stream holds two sockets, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else min(hard, 65536), hard))
-    _share_one_heap()
+    _give_back_freed_memory()
     if metrics.SHARED_FOLDER in os.environ:
         metrics.forget_dead_workers(Path(os.environ[metrics.SHARED_FOLDER]))
     if parent := multiprocessing.parent_process():
@@ -46,10 +48,14 @@ def worker_app(settings: Settings) -> BoundedApp:
     return BoundedApp(app, lambda: app.gateway.settings.current if app.gateway else settings)
 
 
-def _share_one_heap() -> None:
-    """glibc gives each thread a heap, and each keeps what was freed in it. That would add up past `max_memory`."""
+def _give_back_freed_memory() -> None:
+    """Tune glibc's allocator, which would otherwise keep enough freed memory to pass `max_memory`."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # By default each thread has a heap of its own, which keeps what was freed in it.
         mallopt(_M_ARENA_MAX, 1)
+        # By default these two rise with the largest block freed, and large bodies then leave holes in the heap.
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)
 
 
 def _stop_with(parent: BaseProcess) -> None:
