@@ -29,7 +29,13 @@ class _Balancer(httpx2.AsyncHTTPTransport):
         client = self._client
         request.url = request.url.copy_with(port=client.replica().server.port)
         client.ledger.deeds["SDK retries"] += request.headers["x-stainless-retry-count"] != "0"
-        reply = await super().handle_async_request(request)
+        try:
+            reply = await super().handle_async_request(request)
+        except AttributeError as error:
+            # anyio raises this on uvloop for a connection that is reset as it opens, as when its replica is killed.
+            if error.name != "getpeername":
+                raise
+            raise httpx2.ConnectError("reset while connecting") from error
         if reply.status_code == 429 or reply.status_code >= 500:
             client.failure(reply.status_code, client.read(await reply.aread())["error"])
         return reply
