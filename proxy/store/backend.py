@@ -184,6 +184,9 @@ class Backend(Protocol):
         When it returns, the writes are on every replica of the database. When it raises, they are not made later.
         """
 
+    async def is_settled(self, partition: str, key: str, state: str) -> bool:
+        """Whether a state that was just read will outlast a failover. If not, read the row again."""
+
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         """Up to `limit` entries of a log whose end is past `after`, each with its end. Every replica has them."""
 

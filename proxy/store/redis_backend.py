@@ -17,6 +17,7 @@ from proxy.store.backend import (
     NOBODY,
     Ancestry,
     Append,
+    Guard,
     Increment,
     Put,
     Row,
@@ -103,6 +104,11 @@ class RedisBackend:
                 writes[index] = replace(write, data=len(blobs) + 1)
         script_input = encode([transaction.guards, writes, transaction.even_when_full])
         return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs)))
+
+    async def is_settled(self, partition: str, key: str, state: str) -> bool:
+        # Even a transaction without writes is answered only once the replicas have all that came before it.
+        check = Transaction(guards=[Guard(key, state)], even_when_full=True)
+        return not self._writer.waits(_prefix(partition)) or await self.apply(partition, check)
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         prefix = _prefix(partition)

@@ -190,6 +190,9 @@ class SqliteBackend:
 
         await asyncio.to_thread(checkpoint)
 
+    async def is_settled(self, partition: str, key: str, state: str) -> bool:
+        return True
+
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         query = f"SELECT reach, data FROM logs {_AT} AND reach > ? AND expires > ? ORDER BY reach LIMIT ?"
         values = (partition, key, after, now_ms(), limit)

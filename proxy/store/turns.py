@@ -240,9 +240,19 @@ class Turns:
             present = []
 
     async def get(self, address: Address) -> StoredTurn | None:
-        with Holding() as held:
-            row = await read_row(self._backend, address.partition, address.response, held)
-            return await self.open(address.partition, row) if row else None
+        """A turn, in a state that no failover takes back.
+
+        Only a background turn has to wait for that: any other is stored before its caller learns that it has ended.
+        """
+        partition, key = address.partition, address.response
+        while True:
+            with Holding() as held:
+                row = await read_row(self._backend, partition, key, held)
+                turn = await self.open(partition, row) if row else None
+            if not (turn and turn.response["background"]):
+                return turn
+            if await self._backend.is_settled(partition, key, turn.row.state):
+                return turn
 
     async def open(self, partition: str, row: Row) -> StoredTurn | None:
         """The turn in a row, with its shared fields. Returns None if it was deleted or one of those is lost.

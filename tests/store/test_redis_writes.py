@@ -12,6 +12,8 @@ from proxy.store import redis_pipeline, redis_replicas, redis_writer
 from proxy.store.backend import Append, Guard, Increment, Put, StoreError, Transaction
 from proxy.store.redis_replicas import GRACE_SECONDS, SILENT_SECONDS, UNCONFIRMED_SECONDS, Replicas
 from proxy.store.store import open_backend
+from tests.support.engine import Answer
+from tests.support.polling import wait_for_status, wait_until_finished
 from tests.support.processes import RedisServer, until, wait_for
 from tests.support.redis_deployments import ClusterGroup
 
@@ -130,6 +132,7 @@ async def test_nothing_waits_for_replicas_where_there_are_none(backend, primary)
     await backend.apply("t", Transaction([Append("log", 1, 2**42, b"a")]))
     scripts = calls(primary, "evalsha")
     assert await backend.read_log("t", "log", 0, 9)
+    assert await backend.is_settled("t", "a", "")
     assert calls(primary, "evalsha") == scripts
 
 
@@ -153,6 +156,27 @@ async def test_no_answer_rests_on_what_a_replica_lacks(backend, replica, impatie
         assert not (await failure_of(put(backend, "a", Guard("n", None)))).in_doubt
         assert (await backend.read([("t", "n")]))[0].number == 1
     assert not await put(backend, "a", Guard("n", None))
+
+
+async def test_a_state_is_settled_only_once_the_replicas_have_it(replica, backend, impatient):
+    with frozen(replica):
+        await failure_of(backend.apply("t", Transaction([Put("a", "done")])))
+        await failure_of(backend.is_settled("t", "a", "done"))
+    assert await backend.is_settled("t", "a", "done")
+    assert not await backend.is_settled("t", "a", "lost in a failover")
+
+
+async def test_a_poll_reports_an_ending_only_once_the_replicas_have_it(
+    replica, primary, impatient, start_asgi_gateway, engine, resume_event
+):
+    engine.will(Answer(["plain"]), Answer([resume_event, "done"]))
+    gateway = await start_asgi_gateway(store=primary.url)
+    plain, response = await gateway.create(input="a"), await gateway.create(input="b", background=True)
+    with frozen(replica):
+        resume_event.set()
+        await wait_for_status(gateway, f"/v1/responses/{response['id']}", 503)
+        assert await gateway.ok("GET", f"/v1/responses/{plain['id']}") == plain
+    assert (await wait_until_finished(gateway, response, through_errors=True))["status"] == "completed"
 
 
 async def test_a_log_is_read_only_as_far_as_the_replicas_have_it(replica, backend, impatient):
