@@ -1,8 +1,9 @@
 """What clients were told, and so what the gateway owes them."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from itertools import permutations
+from dataclasses import dataclass, field, replace
+from itertools import permutations, takewhile
+from operator import eq
 from typing import Any
 
 from soak.script import Passage, answer_to
@@ -111,10 +112,28 @@ class Conversation:
         possible = [turn for turn in self.pending if turn.status == "completed" or turn.is_in_doubt]
         certain = {turn for turn in possible if turn.is_finished}
         orders = (order for size in range(len(possible) + 1) for order in permutations(possible, size))
-        tails = [[p for turn in order for p in turn.whole_exchange()] for order in orders if certain <= set(order)]
-        holds = any(listed == self.passages + tail for tail in tails)
-        require(holds, "a conversation holds exactly its turns", self.id, len(self.passages), len(listed), listed[-4:])
+        holds = any(listed == self.passages + tail for o in orders if certain <= set(o) for tail in _tails(o))
+        kept = sum(takewhile(bool, map(eq, listed, self.passages)))
+        about = {
+            "expected": len(self.passages),
+            "of which kept": kept,
+            "and then": [passage.text[:40] for passage in listed[kept : kept + 4]],
+            "pending": [(turn.asked.text[:30], turn.status, turn.reported_failed) for turn in self.pending],
+        }
+        require(holds, "a conversation holds exactly its turns", self.id, about)
         self.passages, self.pending = listed, []
+
+
+def _tails(order: tuple[Turn, ...]) -> list[list[Passage]]:
+    """What turns that joined in this order may have added. One whose answer was lost may have seen those before it."""
+    tails: list[list[Passage]] = [[]]
+    for turn in order:
+        tails = [
+            tail + way.whole_exchange()
+            for tail in tails
+            for way in ([turn, replace(turn, before=(*turn.before, *tail))] if turn.is_in_doubt else [turn])
+        ]
+    return tails
 
 
 @dataclass
