@@ -92,6 +92,14 @@ class Conversations:
         return fields
 
     async def get(self, tenant: str, conversation_id: str) -> Conversation:
+        """A conversation as the primary has it that outlasts any failover now under way."""
+        head = await self._read_head(tenant, conversation_id)
+        if await self._backend.is_settled(head.partition, head.key, head.newest):
+            return head
+        # The check has waited for the replicas, so once more is enough. A loop could starve behind busy writers.
+        return await self._read_head(tenant, conversation_id)
+
+    async def _read_head(self, tenant: str, conversation_id: str) -> Conversation:
         if locator := locate(conversation_id, "conv"):
             address = Address.of(tenant, locator)
             partition, key = address.partition, address.conversation
@@ -106,7 +114,7 @@ class Conversations:
         while not await attempt(conversation):
             await asyncio.sleep(random.uniform(0, pause))
             pause = min(2 * pause + 0.002, 0.1)
-            conversation = await self.get(
+            conversation = await self._read_head(
                 Address.of_row(conversation.partition, conversation.key).tenant, conversation.fields["id"]
             )
 

@@ -37,7 +37,7 @@ from proxy.store.records import (
     pack_value,
 )
 from proxy.wire.codec import Json, encode
-from proxy.wire.errors import ApiError, invalid, quoted
+from proxy.wire.errors import ApiError, invalid, not_found, quoted
 from proxy.wire.ids import Locator
 
 DONE, DELETED = "done", "deleted"
@@ -234,6 +234,8 @@ class Turns:
             if row:
                 return packed
             if turn.parent and not parent:
+                if conversation := turn.response.get("conversation"):
+                    raise not_found("conversation", conversation["id"])
                 raise previous_not_found(turn.response["previous_response_id"] or "")
             if not present:
                 return None

@@ -179,6 +179,29 @@ async def test_a_poll_reports_an_ending_only_once_the_replicas_have_it(
     assert (await wait_until_finished(gateway, response, through_errors=True))["status"] == "completed"
 
 
+async def test_a_turn_does_not_follow_items_that_a_failover_loses(replica, primary, start_asgi_gateway, engine):
+    gateway = await start_asgi_gateway(store=primary.url)
+    conversation = await gateway.ok("POST", "/v1/conversations", json={"items": [{"role": "user", "content": "kept"}]})
+    pattern = "rg:{*.*}:*"  # The partitions of tenants.
+    replicated = {key: primary.admin.dump(key) for key in primary.admin.keys(pattern)}
+    path = f"/v1/conversations/{conversation['id']}/items"
+    await gateway.ok("POST", path, json={"items": [{"role": "user", "content": "lost"}]})
+    backend = gateway.store.backend
+
+    async def read_and_then_fail_over(keys):
+        del backend.read
+        rows = await backend.read(keys)
+        primary.admin.delete(*primary.admin.keys(pattern))
+        for key, value in replicated.items():
+            primary.admin.restore(key, 0, value)
+        return rows
+
+    backend.read = read_and_then_fail_over
+    await gateway.create(input="next", conversation=conversation["id"])
+    listed = await gateway.ok("GET", f"{path}?order=asc")
+    assert [item["content"][0]["text"] for item in listed["data"][:-1]] == ["kept", "next"]
+
+
 async def test_a_log_is_read_only_as_far_as_the_replicas_have_it(replica, backend, impatient):
     with frozen(replica):
         await failure_of(backend.apply("t", Transaction([Append("log", 1, 2**42, b"a")])))
