@@ -76,8 +76,18 @@ class Sdk:
     async def _create(self, arguments: Json) -> Any:
         reply = await self._api.responses.create(**arguments)
         if arguments.get("stream"):
-            async with reply:
-                endings = [event async for event in reply if event.type in TERMINAL]
+            events = []
+            try:
+                async with reply:
+                    async for event in reply:
+                        events.append(event)
+            except openai.APIError as error:
+                if not (events and "starting_after" in error.message):
+                    raise
+                # Only the stream has failed. The background turn goes on, so to send it again would make a second.
+                self.client.setback("follower lost the store")
+                return await self.client.finished(events[0].response.id)
+            endings = [event for event in events if event.type in TERMINAL]
             require(len(endings) == 1, "a stream has exactly one terminal event, at its end", "SDK", len(endings))
             reply = endings[0].response
         return self.client.read(reply.to_json(indent=None, warnings=False).encode())
