@@ -1,20 +1,14 @@
 """Every setting, once. Each is a flag, an `RG_*` variable and a key of the TOML file, in that order of precedence."""
 
 import ipaddress
-import json
-import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, override
-from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -27,57 +21,18 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, plan_memory
+from proxy.settings.engine import EngineKind, EngineSettings, EngineUrl, MessageShape
+from proxy.settings.tenant import TenantSettings
+from proxy.settings.values import MANY, PAIRS, Key, WebUrl, checked_key
 
 DAY = 24 * 60 * 60
 MIB = 1024 * 1024
 DEFAULT_UPSTREAM = "http://127.0.0.1:8000"
 STORE_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster", "sqlite")
 
-EngineKind = Literal["vllm", "sglang", "llama.cpp", "ollama", "tensorrt-llm", "generic"]
-MessageShape = Literal["portable", "mistral", "single-call"]
-
 
 class SettingsError(Exception):
     """A setting that cannot work. Its text is one line that names the setting and says what is wrong."""
-
-
-def _many(value: Any) -> Any:
-    """A variable holds several values with commas between them, or as a JSON array."""
-    if not isinstance(value, str):
-        return value
-    if value.lstrip().startswith("["):
-        return json.loads(value)
-    return [part.strip() for part in value.split(",") if part.strip()]
-
-
-def _pairs(value: Any) -> Any:
-    if isinstance(value := _many(value), list):
-        if not all(isinstance(pair, str) and re.fullmatch(r"[^=]+=.+", pair) for pair in value):
-            raise ValueError("write it as PATTERN=VALUE")
-        return {pattern.strip(): target.strip() for pattern, _, target in (pair.partition("=") for pair in value)}
-    return value
-
-
-def _is_host(host: str) -> bool:
-    try:
-        if ":" in host or re.fullmatch(r"[\d.]+", host):
-            ipaddress.ip_address(host)
-        return bool(re.fullmatch(rb"[\w.:-]+", host.encode("idna")))
-    except ValueError:
-        return False
-
-
-def _engine_url(url: str) -> str:
-    url = url.strip()
-    parts = urlsplit(url if "://" in url else f"http://{url}")
-    if parts.scheme.removeprefix("dns+") not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give a URL such as http://127.0.0.1:8000")
-    if not _is_host(parts.hostname):
-        raise ValueError("the host is neither a name nor an address")
-    if parts.username or parts.query:
-        raise ValueError("give the URL without credentials or a query; the engine's key goes in --upstream-api-key")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 
 def _store_url(url: str) -> str:
@@ -87,24 +42,11 @@ def _store_url(url: str) -> str:
     return f"{scheme.lower()}://{rest}"
 
 
-def _web_url(url: str) -> str:
-    parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give a URL that starts with http:// or https://")
-    return url.strip()
-
-
-def _key(key: str) -> str:
-    if not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise ValueError("a key is printable ASCII with no spaces")
-    return key
-
-
 def _tenant_key(pair: str) -> str:
     tenant, _, key = pair.partition(":")
     if not tenant.strip() or not key.strip():
         raise ValueError("write it as TENANT:KEY, such as team-a:s3cret")
-    return f"{tenant.strip()}:{_key(key)}"
+    return f"{tenant.strip()}:{checked_key(key)}"
 
 
 def _origin(origin: str) -> str:
@@ -122,38 +64,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-EngineUrl = Annotated[str, AfterValidator(_engine_url)]
-Key = Annotated[str, AfterValidator(_key)]
-MANY = BeforeValidator(_many)
-PAIRS = BeforeValidator(_pairs)
-
-
-class EngineSettings(BaseModel):
-    """One `[[engine]]` of the settings file."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    url: EngineUrl
-    api_key: Key | None = Field(default=None, repr=False)
-    ca_bundle: Path | None = None
-    models: tuple[str, ...] = ()
-    kind: EngineKind | None = None
-    drain: bool = False
-
-
-class TenantSettings(BaseModel):
-    """One `[tenant.NAME]` of the settings file."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    keys: tuple[Key, ...] = Field(default=(), repr=False)
-    models: tuple[str, ...] | None = None
-    max_turns: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = None
-    priority: int = 0
-    sign_on_proxy: bool = False
 
 
 class Settings(BaseSettings):
@@ -203,7 +113,7 @@ class Settings(BaseSettings):
     )
     metrics_key: Key | None = Field(None, repr=False, description="the bearer key that opens /metrics")
 
-    mcp_allow: Annotated[list[Annotated[str, AfterValidator(_web_url)]], NoDecode, MANY] = Field(
+    mcp_allow: Annotated[list[WebUrl], NoDecode, MANY] = Field(
         [], description="the URL of an MCP server that requests may name, or of a path that holds several"
     )
     mcp_timeout: PositiveFloat = Field(60, description="seconds for one MCP call")
@@ -236,9 +146,7 @@ class Settings(BaseSettings):
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="the least level to log")
-    otlp_endpoint: Annotated[str, AfterValidator(_web_url)] | None = Field(
-        None, description="an OTLP/HTTP collector for traces; needs the tracing extra"
-    )
+    otlp_endpoint: WebUrl | None = Field(None, description="an OTLP/HTTP collector for traces; needs the tracing extra")
 
     _given: dict[str, Any] = PrivateAttr()
 
