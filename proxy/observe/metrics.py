@@ -38,6 +38,7 @@ def _latest(name: str, meaning: str, *labels: str) -> Gauge:
 # Looking a child up by its labels costs more than updating it, hence `cache`.
 turns = cache(_counter("turns_total", "Turns that ended", "model", "status", "transport").labels)
 tokens = cache(_counter("tokens_total", "Tokens: input, output or cached", "model", "tenant", "kind").labels)
+repairs = cache(_counter("repairs_total", "Slips of a model that were mended or asked again", "model", "kind").labels)
 first_token = cache(
     _seconds("time_to_first_token", "From a streamed request to its first token", _LONG, "model").labels
 )

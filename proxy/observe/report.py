@@ -31,6 +31,8 @@ class TurnReport(Struct):
     usage: Usage = field(default_factory=Usage)
     unreported_tokens: int = 0
     """An estimate for work whose usage never came. It counts against a quota, and nowhere else."""
+    repairs: tuple[str, ...] = ()
+    """The kind of each slip of the model's that was mended or asked again."""
     sent_at: float | None = None
     first_token_at: float | None = None
     answered_at: float | None = None
@@ -58,6 +60,8 @@ class TurnReport(Struct):
         for kind, count in (("input", usage.input), ("output", usage.output), ("cached", usage.cached)):
             if count:
                 metrics.tokens(model, self.caller.name or "unnamed", kind).inc(count)
+        for kind in self.repairs:
+            metrics.repairs(model, kind).inc()
         line = {
             "request_id": self.caller.request_id,
             "response_id": self.response_id,
@@ -68,6 +72,7 @@ class TurnReport(Struct):
             "error": error.code if error and status != "cancelled" else None,
             "limit": error.limit if error else None,
             "engine": self.engine,
+            "repairs": ",".join(dict.fromkeys(self.repairs)) or None,
             "input_tokens": usage.input,
             "cached_tokens": usage.cached,
             "output_tokens": usage.output,

@@ -40,6 +40,7 @@ async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(observ
             "error": None,
             "limit": None,
             "engine": engine.url,
+            "repairs": None,
             "input_tokens": 10,
             "cached_tokens": 0,
             "output_tokens": 5,
