@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from proxy.bounds.memory import count_without_refusing
 from proxy.deadline import Deadline
-from proxy.engines import estimates, quirks
+from proxy.engines import estimates, quirks, wording
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import CHAT, Engine
-from proxy.engines.errors import EngineError, error_from_body
+from proxy.engines.errors import EngineError, error_from_body, malformed_call
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
 from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
@@ -21,6 +21,7 @@ from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.transcript import Prompt
 from proxy.wire.chat import Chunk, ChunkReader, MalformedReply, read_chunk
 from proxy.wire.codec import encode
+from proxy.wire.errors import quoted
 from proxy.wire.response import estimated_tokens, token_count
 
 _USAGE_SECONDS = 5
@@ -57,7 +58,7 @@ class ChatClient(Struct):
             try:
                 with AsEngineErrors(deadline):
                     await self._exchange(engine, fitted, reply, deadline)
-                    reply.end()
+                    _end(reply)
                 return reply
             except EngineError as error:
                 error.after_output, refused = reply.has_output, estimates.is_refusal(error) and not reply.deltas
@@ -150,3 +151,9 @@ def _feed(reply: ChunkAssembler, chunks: Iterable[Chunk]) -> None:
         if chunk.error or (chunk.message and not chunk.choices):
             raise error_from_body({"error": chunk.error, "message": chunk.message, "code": chunk.code})
         reply.feed(chunk)
+
+
+def _end(reply: ChunkAssembler) -> None:
+    if wording.MALFORMED_CALL.search(reply.finish_reason or ""):
+        raise malformed_call(f"it ended with finish reason {quoted(reply.finish_reason)}.")
+    reply.end()

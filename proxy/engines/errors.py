@@ -1,23 +1,15 @@
 """What went wrong at an engine, read from any of their error formats."""
 
-import re
 from enum import Enum, auto
 from typing import Any
 
 import httpx
 
+from proxy.engines import wording
 from proxy.wire.codec import DECODE_ERRORS, decode
 from proxy.wire.errors import ApiError
 
 _LONGEST_MESSAGE = 1000
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size_error|maximum context length"
-    r"|exceeds? the (available |model's )?context"
-    r"|longer than the (maximum model|model's context) length|max_(completion_)?tokens'? is too large"
-    r"|should not exceed max_num_tokens|greater than max_model_len|prompt (is )?too long",
-    re.IGNORECASE,
-)
-_MEDIA = re.compile(r"\bimages?\b|\baudio\b|image_url|multi-?modal|\bvision\b|mmproj", re.IGNORECASE)
 
 
 class Fault(Enum):
@@ -28,11 +20,14 @@ class Fault(Enum):
     UNCLEAR = auto()
     """The request may have caused it, so it is not moved. An engine that does this to every request is ejected."""
     BUSY = auto()
+    """It is moved, and the engine is not blamed."""
     UNHEALTHY = auto()
+    """It is moved. An engine that does this to every request is ejected."""
     UNREACHABLE = auto()
+    """It is moved, and the engine is ejected at once."""
 
 
-_FAULTS = {429: Fault.BUSY, 502: Fault.UNHEALTHY, 503: Fault.UNHEALTHY, 504: Fault.UNHEALTHY}
+_FAULTS = {429: Fault.BUSY, 502: Fault.UNHEALTHY, 503: Fault.UNHEALTHY, 504: Fault.UNHEALTHY, 529: Fault.BUSY}
 
 
 class EngineError(ApiError):
@@ -59,13 +54,18 @@ class EngineError(ApiError):
         return self.code == "context_length_exceeded"
 
     @property
+    def is_malformed_call(self) -> bool:
+        """Whether the engine could not parse the call that its model wrote. Asking again may well succeed."""
+        return self.code == "malformed_tool_call"
+
+    @property
     def is_about_media(self) -> bool:
-        return self.status in (400, 500, 501) and not self.is_overflow and bool(_MEDIA.search(self.message))
+        return self.status in (400, 500, 501) and not self.is_overflow and bool(wording.MEDIA.search(self.message))
 
     @property
     def image_limit(self) -> int | None:
-        found = re.search(r"at most (\d+) image", self.message, re.IGNORECASE)
-        return int(found[1]) if found else None
+        found = wording.IMAGE_LIMIT.search(self.message)
+        return int(found[found.lastindex or 0]) if found else None
 
 
 def unreachable(cause: BaseException) -> EngineError:
@@ -81,6 +81,10 @@ def broken_reply(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:
 
 def connection_lost() -> EngineError:
     return broken_reply("the connection was lost", Fault.UNREACHABLE)
+
+
+def malformed_call(reason: str) -> EngineError:
+    return EngineError(502, "malformed_tool_call", f"The engine could not parse the model's tool call: {reason}")
 
 
 def timed_out(seconds: float) -> EngineError:
@@ -110,20 +114,32 @@ def error_from_response(response: httpx.Response, body: bytes, *, own_key: bool)
 
 def error_from_body(document: Any, status: int | None = None) -> EngineError:
     """The error that a JSON body describes. With no `status`, it came inside a stream that began with 200."""
+    if isinstance(document, list) and document:  # Gemini puts its error in an array.
+        document = document[0]
     inner = (document.get("error") or document) if isinstance(document, dict) else document
     details = inner if isinstance(inner, dict) else {"message": inner}
     code = details.get("code")
     status = status or (code if isinstance(code, int) and 400 <= code < 600 else 502)
-    message = str(details.get("message") or details.get("detail") or f"status {status}")
-    if status != 429 and _OVERFLOW.search(f"{details.get('type')} {code} {message[:_LONGEST_MESSAGE]}"):
+    message = str(details.get("message") or details.get("detail") or f"status {status}")[:_LONGEST_MESSAGE]
+    labels = f"{details.get('type')} {code}"
+    # This comes first, since the rest of such a message is the model's text and may say anything.
+    if wording.MALFORMED_CALL.search(f"{labels} {wording.before_quotation(message)}"):
+        error = malformed_call(message)
+    elif status != 429 and wording.OVERFLOW.search(f"{labels} {message}"):
         error = EngineError(400, "context_length_exceeded", message)
         error.param = "input"
     else:
         names = {401: "invalid_api_key", 403: "permission_denied", 404: "model_not_found", 429: "rate_limit_exceeded"}
         name = names.get(status, "engine_error" if status >= 500 else "engine_refused")
-        unclear = status >= 500 and not _MEDIA.search(message[:_LONGEST_MESSAGE])
-        fault = _FAULTS.get(status, Fault.UNCLEAR if unclear else Fault.REQUEST)
+        fault = _fault(status, f"{labels} {message}")
         # Clients retry a 422, which cannot help.
         error = EngineError(400 if status == 422 else status, name, f"The engine said: {message}", fault)
     error.details = details
     return error
+
+
+def _fault(status: int, words: str) -> Fault:
+    if status in (502, 503) and wording.BUSY.search(words):
+        return Fault.BUSY
+    unclear = status >= 500 and not wording.MEDIA.search(words)
+    return _FAULTS.get(status, Fault.UNCLEAR if unclear else Fault.REQUEST)

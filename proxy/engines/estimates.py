@@ -50,5 +50,5 @@ def unseen_tokens(seconds: float, most: object = None) -> int:
 
 
 def is_refusal(error: EngineError) -> bool:
-    """Whether an engine that failed before any output did no work. One that ran out of time was working."""
-    return error.code != "engine_timeout"
+    """Whether an engine that failed before any output did no work. A timeout or a bad call comes of working."""
+    return error.code != "engine_timeout" and not error.is_malformed_call
