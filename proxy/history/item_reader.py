@@ -119,7 +119,12 @@ class ItemReader:
         except StoreError as error:
             outage = error
         for item, blob in sealed:
-            purpose = "compaction" if isinstance(item, wire.Compaction) else "reasoning"
-            item.opened = keyring.open(tenant, purpose, blob)
-            if outage and item.opened is None and purpose == "compaction":
-                raise outage
+            if isinstance(item, wire.Compaction):
+                item.opened = keyring.open(tenant, "compaction", blob)
+                if outage and item.opened is None:
+                    raise outage
+                continue
+            item.opened = keyring.open(tenant, "reasoning", blob)
+            if item.opened is None:
+                item.opened = keyring.open(tenant, "state", blob)
+                item.has_state = item.opened is not None

@@ -107,6 +107,7 @@ class CallAssembler:
                 return
             call = None
         call = call or self._start(delta)
+        self._text.reasoning.keep_call_state(call.call_id, delta)
         self._by_index[delta.index] = self._by_index[None] = call
         if function.name and not call.decided and function.name != call.name and len(call.name) < _LONGEST_NAME:
             call.name += function.name

@@ -24,7 +24,10 @@ REFUSAL = Channel("response.refusal.delta", "refusal", "refusal")
 SUMMARY = Channel(
     "response.reasoning_summary_text.delta", "text", "summary_text", "summary", "response.reasoning_summary_part"
 )
+REASONING_TEXT = Channel("response.reasoning_text.delta", "text", "reasoning_text")
 ARGUMENTS = Channel("response.function_call_arguments.delta", "arguments")
 INPUT = Channel("response.custom_tool_call_input.delta", "input")
 
-MODEL_CHANNELS = (TEXT, REFUSAL, SUMMARY, ARGUMENTS, INPUT)
+MODEL_CHANNELS = (TEXT, REFUSAL, SUMMARY, REASONING_TEXT, ARGUMENTS, INPUT)
+REASONING_CHANNELS = {"summary": SUMMARY, "content": REASONING_TEXT, "hidden": None}
+"""The channel for each way of showing reasoning."""

@@ -7,7 +7,7 @@ from proxy.translation.filters import ThinkTagSplitter
 from proxy.translation.output import OutputBuilder
 from proxy.translation.text_assembler import TextAssembler
 from proxy.translation.toolset import AllowedTools
-from proxy.wire.chat import Alternative, ChatUsage, Chunk, Delta, Logprob, MalformedReply
+from proxy.wire.chat import Alternative, ChatUsage, Chunk, Delta, Logprob, MalformedReply, state_of
 from proxy.wire.codec import Json
 from proxy.wire.errors import quoted
 
@@ -66,12 +66,12 @@ class ChunkAssembler:
 
     def feed(self, chunk: Chunk) -> None:
         if chunk.usage:
-            self.usage = chunk.usage
+            self.usage = chunk.token_counts()
         if not chunk.choices:
             return
         choice = chunk.choices[0]
         if delta := choice.delta or choice.message:
-            if choice.logprobs and choice.logprobs.content and (delta.content or not self._text.reasoning):
+            if choice.logprobs and choice.logprobs.content and (delta.content or not self._text.reasoning.item):
                 self._text.logprobs += map(_logprob, choice.logprobs.content)
             if choice.message:
                 for index, call in enumerate(delta.tool_calls or ()):
@@ -81,6 +81,8 @@ class ChunkAssembler:
             self.finish_reason = choice.finish_reason
 
     def _read(self, delta: Delta) -> None:
+        if any(state_of(delta)):
+            self._text.reasoning.keep_state(delta)
         reasoning = delta.reasoning_content or delta.reasoning
         if delta.content or reasoning or delta.refusal or delta.tool_calls:
             self.deltas += 1
@@ -135,7 +137,7 @@ class ChunkAssembler:
     def as_message(self) -> Json:
         """The chat message that the engine gave."""
         message: Json = {"role": "assistant", "content": self.text}
-        if self._text.reasoning_texts:
+        if self._text.reasoning_texts and self._text.reasoning.is_shown:
             message["reasoning_content"] = "".join(self._text.reasoning_texts)
         if self.calls.made:
             message["tool_calls"] = [

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from proxy.translation.provider_state import ProviderState
 from proxy.wire.codec import Json
 
 type Content = str | Json
@@ -28,10 +29,11 @@ class Message(Struct):
     pieces: list[Content]
 
 
-class Reasoning(Struct):
-    """The model's reasoning."""
+class Reasoning(Struct, omit_defaults=True):
+    """The model's reasoning. One that has its provider's state is sealed whole, so its fields are a stored format."""
 
     text: str
+    state: ProviderState | None = None
 
 
 class ToolCall(Struct):

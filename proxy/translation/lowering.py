@@ -47,6 +47,8 @@ def lower(item: items.Item | HostedItem, place: str) -> Sequence[Entry]:
             ]
         case items.ToolOutput():
             return [_output(item, place)]
+        case items.ReasoningItem(has_state=True, opened=bytes(opened)):
+            return [msgspec.json.decode(opened, type=Reasoning)]
         case items.ReasoningItem():
             text = item.opened.decode() if item.opened else _lines(item.content) or _lines(item.summary)
             return [Reasoning(text)] if text else []

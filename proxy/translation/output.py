@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Self
 
-from proxy.translation.channels import ARGUMENTS, INPUT, MODEL_CHANNELS, REFUSAL, SUMMARY, TEXT, Channel
+from proxy.translation.channels import ARGUMENTS, INPUT, MODEL_CHANNELS, REASONING_TEXT, REFUSAL, SUMMARY, TEXT, Channel
+from proxy.translation.entries import Reasoning
 from proxy.translation.events import EventBuffer
 from proxy.translation.hosted_items import HostedItemTypes
-from proxy.wire.codec import Json
+from proxy.wire.codec import Json, encode
 from proxy.wire.events import ITEM_ADDED, ITEM_DONE, ContentEvent, DeltaEvent, Event, ItemEvent, Position
 from proxy.wire.ids import Locator, new_locator
 
 _CHANNELS_OF = {
     "message": (TEXT, REFUSAL),
-    "reasoning": (SUMMARY,),
     "function_call": (ARGUMENTS,),
     "custom_tool_call": (INPUT,),
 }
@@ -83,10 +83,22 @@ class OutputBuilder:
     """Builds the `output` of one response, and emits the event for each step."""
 
     def __init__(
-        self, locator: Locator, events: EventBuffer, seal: Callable[[bytes], str | None], hosted: HostedItemTypes
+        self,
+        locator: Locator,
+        events: EventBuffer,
+        seal: Callable[[str, bytes], str | None],
+        hosted: HostedItemTypes,
+        model: str = "",
+        reasoning_channel: Channel | None = SUMMARY,
     ) -> None:
-        """`seal` encrypts reasoning for `encrypted_content`, or returns None if it cannot yet."""
+        """`seal` encrypts bytes for a purpose, or returns None if it cannot yet.
+
+        `reasoning_channel` is where the client is shown the reasoning of `model`, if anywhere.
+        """
         self.items: list[Json] = []
+        self.model = model
+        self.reasoning_channel = reasoning_channel
+        self._to_seal: dict[int, Callable[[], Reasoning]] = {}
         self._events = events
         self._locator = locator
         self._seal = seal
@@ -96,7 +108,7 @@ class OutputBuilder:
     @classmethod
     def discarded(cls) -> Self:
         """The output of a generation that no client sees, such as a summary."""
-        return cls(new_locator(), EventBuffer(enabled=False), lambda _: None, {})
+        return cls(new_locator(), EventBuffer(enabled=False), lambda *_: None, {})
 
     def next_id(self, prefix: str) -> str:
         """The id for the item that is opened next."""
@@ -109,6 +121,14 @@ class OutputBuilder:
         opened = self._open[index] = OpenItem(self._events, item, index)
         return opened
 
+    def open_reasoning(self, to_seal: Callable[[], Reasoning]) -> OpenItem:
+        """Opens a reasoning item. When it closes, even by `abandon`, `to_seal` gives its `encrypted_content`."""
+        item: Json = {"type": "reasoning", "id": self.next_id("rs"), "summary": []}
+        if self.reasoning_channel:
+            item[self.reasoning_channel.parts] = []
+        self._to_seal[len(self.items)] = to_seal
+        return self.open(item)
+
     def close(self, opened: OpenItem, status: str = "completed") -> None:
         opened.end_text()
         item = opened.item
@@ -117,13 +137,21 @@ class OutputBuilder:
             item["status"] = "in_progress" if unfinished_patch else status  # That type has no `incomplete`.
         elif status == "incomplete" and (hosted := self._hosted.get(item["type"])):
             item |= hosted.when_cut_off | item
-        if item["type"] == "reasoning" and item["summary"]:
-            text = item["summary"][0]["text"]
-            item["content"] = [{"type": "reasoning_text", "text": text}]
-            if sealed := self._seal(text.encode()):
-                item["encrypted_content"] = sealed
+        if item["type"] == "reasoning" and (sealed := self._sealed_reasoning(opened)):
+            item["encrypted_content"] = sealed
         del self._open[opened.index]
         self._events.emit(ItemEvent, ITEM_DONE, opened.index, item)
+
+    def _sealed_reasoning(self, opened: OpenItem) -> str | None:
+        if to_seal := self._to_seal.pop(opened.index, None):
+            reasoning = to_seal()
+        else:  # It was restored from its events, which have only what was shown.
+            reasoning = Reasoning(
+                "".join(part["text"] for _, part in _texts_in(opened.item, _channels_of(opened.item)))
+            )
+        if reasoning.state:
+            return self._seal("state", encode(reasoning))
+        return self._seal("reasoning", reasoning.text.encode()) if reasoning.text else None
 
     def abandon(self) -> None:
         """Closes every open item as incomplete, so that even a stream that failed is well formed."""
@@ -133,7 +161,7 @@ class OutputBuilder:
     def replay(self, item: Json) -> None:
         """Adds an item that is finished already, with the events that it had when it was made."""
         hosted = self._hosted.get(item["type"])
-        channels = hosted.channels if hosted else _CHANNELS_OF.get(item["type"], ())
+        channels = hosted.channels if hosted else _channels_of(item)
         empty: Json = {"status": "in_progress"} if "status" in item else {}
         for channel in channels:
             empty[channel.parts if channel.part_type else channel.field] = [] if channel.part_type else ""
@@ -166,6 +194,13 @@ class OutputBuilder:
                 case ContentEvent() if event.type in done_events:
                     self._open[event.position.output_index].end_text()
         self._events.enabled = enabled
+
+
+def _channels_of(item: Json) -> Sequence[Channel]:
+    if item["type"] != "reasoning":
+        return _CHANNELS_OF.get(item["type"], ())
+    # Stored items may have their text in both places. Only the summary was streamed.
+    return (SUMMARY,) if item["summary"] or "content" not in item else (REASONING_TEXT,)
 
 
 def _texts_in(item: Json, channels: Sequence[Channel]) -> list[tuple[Channel, Json]]:

@@ -23,6 +23,8 @@ from proxy.translation.entries import (
     ToolResult,
     joined,
 )
+from proxy.translation.provider_state import ProviderState
+from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.translation.toolset import function_name
 from proxy.wire.codec import Json
 
@@ -54,6 +56,7 @@ class Round(Struct):
     texts: list[Content] = []
     pairs: list[Pair] = []
     user: list[Content] | None = None
+    states: tuple[ProviderState, ...] = ()
 
     def add_user_content(self, pieces: list[Content]) -> None:
         if self.user is None:
@@ -66,7 +69,22 @@ class Round(Struct):
         elif type(part) is Message:
             self.texts += part.pieces
         elif type(part) is Reasoning:
-            self.reasoning.append(part.text)
+            if part.text:
+                self.reasoning.append(part.text)
+            if part.state:
+                self.states += (part.state,)
+
+    def takes_hosted_call(self, pair: Pair) -> bool:
+        """Whether a hosted call that follows this round's results was made together with its calls.
+
+        Each hosted item holds its own result, so the order of items cannot tell. But a provider that signs calls starts
+        every reply with state, and refuses a message that has the later calls of a reply without the first.
+        """
+        return self.user is None and _is_hosted(pair) and any(state.calls for state in self.states)
+
+
+def _is_hosted(pair: Pair) -> bool:
+    return pair.call.tool.kind not in CLIENT_TOOL_KINDS
 
 
 class Grouping(Struct):
@@ -194,7 +212,7 @@ def group(entries: Sequence[Entry], aside: AsideCalls = ()) -> Grouping:
         elif (returning := pairing.returning.get(position)) or _is_in_assistant_message(entry, pair):
             pair, last = pair or returning, rounds[-1]
             is_sibling = returning and last.pairs and last.pairs[-1].batch is returning.batch and last.user is None
-            if not (assistant_open or is_sibling):
+            if not (assistant_open or is_sibling or (pair and last.states and last.takes_hosted_call(pair))):
                 # A call with no result may yet be set aside, and its round with it.
                 if last_result < position and not (pair and not pair.results):
                     grouping.settled_rounds, grouping.settled_entries = len(rounds), position
@@ -216,10 +234,14 @@ def render(rounds: Sequence[Round], renames: Mapping[ToolKey, str]) -> list[Json
     """The chat messages of some rounds. `renames` has the tools whose usual function name another had taken."""
     messages: list[Json] = []
     for round_ in rounds:
-        if round_.texts or round_.pairs or round_.reasoning:
-            messages.append(_assistant(round_, renames))
+        pairs = round_.pairs
+        if round_.states:
+            message, pairs = _assistant_with_state(round_, renames)
+            messages.append(message)
+        elif round_.texts or pairs or round_.reasoning:
+            messages.append(_assistant(round_, pairs, renames))
         attachments: list[Content] = []
-        for pair in round_.pairs:
+        for pair in pairs:
             pieces = [piece for result in pair.results for piece in result.pieces]
             text = joined(pieces)
             if media := [piece for piece in pieces if not isinstance(piece, str)]:
@@ -231,19 +253,40 @@ def render(rounds: Sequence[Round], renames: Mapping[ToolKey, str]) -> list[Json
     return messages
 
 
-def _assistant(round_: Round, renames: Mapping[ToolKey, str]) -> Json:
+def _assistant_with_state(round_: Round, renames: Mapping[ToolKey, str]) -> tuple[Json, list[Pair]]:
+    """The assistant message with its provider's state, and its calls in the order in which the model made them."""
+    calls = next((state.calls for state in reversed(round_.states) if state.calls), {})
+    named = {pair.call.call_id: pair for pair in round_.pairs}
+    # A hosted call goes by its item's id and not by the model's, so those are matched in order.
+    unnamed = iter(
+        sorted((pair for pair in round_.pairs if pair.call.call_id not in calls), key=_is_hosted, reverse=True)
+    )
+    matched = [
+        (pair, fields) for call_id, fields in calls.items() if (pair := named.get(call_id) or next(unnamed, None))
+    ]
+    taken = {id(pair) for pair, _ in matched}
+    pairs = [*(pair for pair, _ in matched), *(pair for pair in round_.pairs if id(pair) not in taken)]
+    message = _assistant(round_, pairs, renames)
+    for position, (_, fields) in enumerate(matched):
+        message["tool_calls"][position] |= fields
+    for state in round_.states:
+        message |= state.message
+    return message, pairs
+
+
+def _assistant(round_: Round, pairs: Sequence[Pair], renames: Mapping[ToolKey, str]) -> Json:
     message: Json = {"role": "assistant", "content": joined(round_.texts)}
     if round_.reasoning:
         # Each engine reads one of these two names, and none minds the other.
         message["reasoning_content"] = message["reasoning"] = "\n\n".join(round_.reasoning)
-    if round_.pairs:
+    if pairs:
         message["tool_calls"] = [
             {
                 "id": call.call_id,
                 "type": "function",
                 "function": {"name": renames.get(call.tool) or function_name(call.tool), "arguments": call.arguments},
             }
-            for call in (pair.call for pair in round_.pairs)
+            for call in (pair.call for pair in pairs)
         ]
     return message
 

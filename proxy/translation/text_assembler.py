@@ -1,8 +1,9 @@
 """Writes the reasoning and the text of one generation as output items."""
 
-from proxy.translation.channels import REFUSAL, SUMMARY, TEXT
+from proxy.translation.channels import REFUSAL, TEXT
 from proxy.translation.filters import JsonFenceStripper
 from proxy.translation.output import OpenItem, OutputBuilder
+from proxy.translation.reasoning_writer import ReasoningWriter
 from proxy.wire.codec import Json
 
 
@@ -17,7 +18,7 @@ class TextAssembler:
         self.reasoning_texts: list[str] = []
         self.logprobs: list[Json] = []
         """The logprobs of text that has not been written yet."""
-        self.reasoning: OpenItem | None = None
+        self.reasoning = ReasoningWriter(output)
         self._message: OpenItem | None = None
         self._output = output
         self._holding = draft
@@ -27,13 +28,12 @@ class TextAssembler:
 
     def add_reasoning(self, text: str) -> None:
         self.reasoning_texts.append(text)
-        if self.reasoning is None:
+        if self.reasoning.item is None:
             if text.isspace():
                 return
-            self.reasoning = self._output.open({"type": "reasoning", "id": self._output.next_id("rs"), "summary": []})
             text = "".join(self.reasoning_texts[self._reasoning_written :])
         self._reasoning_written = len(self.reasoning_texts)
-        self.reasoning.write(SUMMARY, text)
+        self.reasoning.write(text)
 
     def add_text(self, text: str) -> None:
         if self._fence and not (text := self._fence.feed(text)):
@@ -56,16 +56,11 @@ class TextAssembler:
 
     def _open_message(self) -> OpenItem:
         if self._message is None:
-            self._close_reasoning()
+            self.reasoning.close()
             item_id = self._output.next_id("msg")
             item = {"type": "message", "id": item_id, "role": "assistant", "status": "in_progress", "content": []}
             self._message = self._output.open(item)
         return self._message
-
-    def _close_reasoning(self) -> None:
-        if self.reasoning:
-            self._output.close(self.reasoning)
-            self.reasoning = None
 
     def end(self) -> None:
         if fence := self._fence:
@@ -87,4 +82,4 @@ class TextAssembler:
             self._message.item["phase"] = phase
             self._output.close(self._message, status)
             self._message = None
-        self._close_reasoning()
+        self.reasoning.close()

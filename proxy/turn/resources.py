@@ -10,6 +10,7 @@ from proxy.store.store import Store
 from proxy.store.turns import Address
 from proxy.tasks import TaskPool
 from proxy.tools.registry import ToolRegistry
+from proxy.translation.channels import REASONING_CHANNELS
 from proxy.translation.events import EventBuffer
 from proxy.translation.output import OutputBuilder
 
@@ -28,7 +29,11 @@ class TurnResources:
     def once(self) -> Once:
         return Once(self.store, self.tasks.spawn)
 
-    def new_output(self, address: Address, events: EventBuffer) -> OutputBuilder:
+    def new_output(
+        self, address: Address, events: EventBuffer, model: str = "", reasoning: str = "summary"
+    ) -> OutputBuilder:
         """An empty output for the turn at `address`, which seals reasoning for that turn's tenant."""
-        seal = partial(self.store.keyring.seal, address.tenant, "reasoning")
-        return OutputBuilder(address.locator, events, seal, self.registry.item_types)
+        seal = partial(self.store.keyring.seal, address.tenant)
+        return OutputBuilder(
+            address.locator, events, seal, self.registry.item_types, model, REASONING_CHANNELS[reasoning]
+        )

@@ -1,14 +1,28 @@
 """What an engine answers: chunks, read from SSE bytes or from one JSON body."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from proxy.wire.codec import DECODE_ERRORS, Json, to_strict_json
+from proxy.wire.codec import DECODE_ERRORS, Json, decode, to_strict_json
 
 MAX_CHUNK = 64 * 1024 * 1024
+
+
+class Stateful(Struct, gc=False, kw_only=True):
+    """The fields of a message or a call in which providers put opaque state, and want it back on the next turn."""
+
+    extra_content: Any = None  # Gemini
+    reasoning_details: Any = None  # OpenRouter
+    thinking_blocks: Any = None  # LiteLLM
+    provider_specific_fields: Any = None  # LiteLLM
+
+
+STATE_FIELDS = Stateful.__struct_fields__
+state_of = attrgetter(*STATE_FIELDS)
 
 
 class FunctionDelta(Struct, gc=False):
@@ -18,7 +32,7 @@ class FunctionDelta(Struct, gc=False):
     arguments: str | Json | None = None
 
 
-class CallDelta(Struct, gc=False):
+class CallDelta(Stateful, gc=False):
     """A piece of one tool call."""
 
     index: int | None = None
@@ -26,7 +40,7 @@ class CallDelta(Struct, gc=False):
     function: FunctionDelta | None = None
 
 
-class Delta(Struct, gc=False):
+class Delta(Stateful, gc=False):
     """What a chunk adds to the answer. An unstreamed `message` has the same fields."""
 
     content: str | None = None
@@ -70,6 +84,8 @@ class TokenDetails(Struct, gc=False):
 
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cache_write_tokens: Any = None
+    created_cache_tokens: Any = None  # vLLM
 
 
 class ChatUsage(Struct, gc=False):
@@ -80,6 +96,12 @@ class ChatUsage(Struct, gc=False):
     reasoning_tokens: int | None = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
+    # Other names for counts of `prompt_tokens_details`. `Chunk.token_counts` moves them there.
+    prompt_cache_hit_tokens: Any = None  # DeepSeek
+    cached_tokens: Any = None  # Moonshot, Together
+    num_cached_tokens: Any = None  # Mistral
+    cache_read_input_tokens: Any = None  # Anthropic's models behind a proxy
+    cache_creation_input_tokens: Any = None
 
 
 class Chunk(Struct, gc=False):
@@ -91,6 +113,28 @@ class Chunk(Struct, gc=False):
     # SGLang and TensorRT-LLM put an error's fields at the top.
     message: Any = None
     code: Any = None
+    timings: Any = None  # llama.cpp
+
+    def token_counts(self) -> ChatUsage | None:
+        """Its `usage`, with the cache's counts under OpenAI's names whatever the engine called them."""
+        if usage := self.usage:
+            details = usage.prompt_tokens_details = usage.prompt_tokens_details or TokenDetails()
+            details.cached_tokens = _first_count(
+                details.cached_tokens,
+                usage.prompt_cache_hit_tokens,
+                usage.cached_tokens,
+                usage.num_cached_tokens,
+                usage.cache_read_input_tokens,
+                self.timings.get("cache_n") if isinstance(self.timings, dict) else None,
+            )
+            details.cache_write_tokens = _first_count(
+                details.cache_write_tokens, details.created_cache_tokens, usage.cache_creation_input_tokens
+            )
+        return usage
+
+
+def _first_count(*reported: object) -> int | None:
+    return next((count for count in reported if type(count) is int and count > 0), None)
 
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -101,14 +145,56 @@ class MalformedReply(Exception):
 
 
 def read_chunk(document: bytes) -> Chunk | None:
-    """Decodes a chunk, forgiving lax JSON. Returns None if it is no chunk."""
+    """Decodes a chunk, forgiving lax JSON and content that is a list of parts. Returns None if it is no chunk."""
     try:
         return _decode_chunk(document)
     except DECODE_ERRORS:
         try:
-            return _decode_chunk(to_strict_json(document.decode(errors="replace")))
+            return _read_unusual_chunk(document)
         except DECODE_ERRORS:
             return None
+
+
+def _read_unusual_chunk(document: bytes) -> Chunk:
+    try:
+        fields = decode(document)
+    except DECODE_ERRORS:
+        fields = decode(to_strict_json(document.decode(errors="replace")))
+    match fields:
+        case {"choices": [dict(choice), *_]}:
+            for delta in (choice.get("delta"), choice.get("message")):
+                if isinstance(delta, dict) and isinstance(delta.get("content"), list):
+                    _flatten_content(delta)
+    return msgspec.convert(fields, Chunk)
+
+
+_PART_FIELDS = {
+    "text": "content",
+    "output_text": "content",
+    "refusal": "refusal",
+    "thinking": "reasoning_content",  # Mistral
+    "reasoning": "reasoning_content",  # Databricks
+}
+"""The field of a delta that each type of part stands for. Other parts, such as references, hold no text."""
+
+
+def _flatten_content(delta: Json) -> None:
+    texts: dict[str, list[str]] = {}
+    for part in delta.pop("content"):
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if field := _PART_FIELDS.get(str(kind)):
+            texts.setdefault(field, []).append(_text_in(part))
+    for field, pieces in texts.items():
+        delta[field] = delta.get(field) or "".join(pieces)
+
+
+def _text_in(part: Any) -> str:
+    """The text of a part, which may hold further parts."""
+    if isinstance(part, dict):
+        return _text_in(part.get("text") or part.get("thinking") or part.get("summary") or part.get("refusal"))
+    if isinstance(part, list):
+        return "".join(map(_text_in, part))
+    return part if isinstance(part, str) else ""
 
 
 class LineSplitter:

@@ -117,6 +117,8 @@ class ReasoningItem:
     content: str | list[TextPart] | None = None
     encrypted_content: str | None = None
     opened: bytes | None = field(default=None, init=False)
+    has_state: bool = field(default=False, init=False)
+    """`opened` is JSON with a provider's state, and not plain text."""
 
 
 @dataclass(slots=True)

@@ -31,18 +31,21 @@ class Usage(Struct):
     output: int = 0
     cached: int = 0
     reasoning: int = 0
+    cache_writes: int = 0
 
     def add(self, usage: ChatUsage) -> None:
         reasoning = (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or usage.reasoning_tokens
         self.input += token_count(usage.prompt_tokens)
         self.output += token_count(usage.completion_tokens)
-        self.cached += token_count((usage.prompt_tokens_details or _NO_DETAILS).cached_tokens)
+        details = usage.prompt_tokens_details or _NO_DETAILS
+        self.cached += token_count(details.cached_tokens)
+        self.cache_writes += token_count(details.cache_write_tokens)
         self.reasoning += token_count(reasoning)
 
     def fields(self) -> Json:
         return {
             "input_tokens": self.input,
-            "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": self.cache_writes},
             "output_tokens": self.output,
             "output_tokens_details": {"reasoning_tokens": self.reasoning},
             "total_tokens": self.input + self.output,

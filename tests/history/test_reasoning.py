@@ -15,7 +15,7 @@ async def sealed_reasoning(gateway, engine):
     """The `encrypted_content` of a reasoning item whose text is SECRET."""
     engine.will(Answer([thought(SECRET), "A"]))
     item = (await gateway.create(input="a", store=False))["output"][0]
-    assert item["summary"][0]["text"] == item["content"][0]["text"] == SECRET
+    assert item["summary"][0]["text"] == SECRET and "content" not in item
     return item["encrypted_content"]
 
 

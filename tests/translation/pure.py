@@ -59,7 +59,7 @@ def stream_bytes(steps, finish="stop"):
 def read_reply(reads, tools=(WEATHER,), **expected):
     """The output items and the events that these reads from an engine give."""
     events, reader = EventBuffer(), ChunkReader()
-    output = OutputBuilder(Locator("0" * 16, "1" * 32), events, lambda _: None, {})
+    output = OutputBuilder(Locator("0" * 16, "1" * 32), events, lambda *_: None, {})
     reply = ChunkAssembler(output, ReplyOptions(toolset_of(tools).allowed_tools("auto"), **expected))
     for data in reads:
         for chunk in reader.feed(data):

@@ -24,7 +24,7 @@ KINDS = [
 
 
 def new_output(events):
-    return OutputBuilder(new_locator(), events, lambda _: None, {})
+    return OutputBuilder(new_locator(), events, lambda *_: None, {})
 
 
 def random_stream(rng):
