@@ -1,40 +1,20 @@
 """A connection to one MCP server, on the official SDK. Imported on first use: the SDK is slow to load."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, cast, override
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-import httpx2
 from mcp import Client, MCPError
-from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CallToolResult
 
-from proxy.settings import MIB, Settings
+from proxy.settings import Settings
+from proxy.tools.mcp.connection import Connector
 from proxy.tools.mcp.declaration import McpServer
 from proxy.tools.mcp.items import ListedTool
-from proxy.tools.mcp.policy import INTERNAL_ERROR, McpFailure, is_allowed
+from proxy.tools.mcp.policy import INTERNAL_ERROR, McpFailure
 from proxy.wire.codec import Json, encode
 
 _MOST_PAGES = 50
-_UNSENDABLE = ("host", "content-length", "transfer-encoding", "connection", "accept-encoding")
-
-
-class _CappedStream(httpx2.AsyncByteStream):
-    def __init__(self, stream: httpx2.AsyncByteStream, limit: int, on_excess: Callable[[], None]) -> None:
-        self._stream, self._left, self._on_excess = stream, limit, on_excess
-
-    @override
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for piece in self._stream:
-            self._left -= len(piece)
-            if self._left < 0:
-                self._on_excess()
-                raise httpx2.ReadError("the reply is larger than the gateway's limit")
-            yield piece
-
-    @override
-    async def aclose(self) -> None:
-        await self._stream.aclose()
 
 
 class McpSession:
@@ -47,41 +27,11 @@ class McpSession:
         self._settings = settings
         self._connection_task: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
-        self._overflowed = asyncio.Event()  # The SDK drops the text of a transport's error.
+        self._overflowed = asyncio.Event()
 
     async def _keep_connected(self, connected: "asyncio.Future[Client]") -> None:
         """The SDK cancels the task that opened a connection when it breaks, so that is a task of its own."""
-        server, settings = self._server, self._settings
-        # A result comes escaped, and often twice: as text and as structured content.
-        limit = 4 * settings.mcp_max_output + 4 * MIB
-
-        async def check(request: httpx2.Request) -> None:
-            if not is_allowed(str(request.url), settings.mcp_allow):
-                raise httpx2.ConnectError("it redirects to a URL that is not under --mcp-allow")
-
-        async def cap(response: httpx2.Response) -> None:
-            response.stream = _CappedStream(cast(httpx2.AsyncByteStream, response.stream), limit, self._overflowed.set)
-
-        headers = {
-            name.lower(): value for name, value in (server.headers or {}).items() if name.lower() not in _UNSENDABLE
-        }
-        if server.authorization:
-            headers["authorization"] = f"Bearer {server.authorization.removeprefix('Bearer ')}"
-        async with (
-            httpx2.AsyncClient(
-                headers=headers | {"accept-encoding": "identity"},
-                timeout=httpx2.Timeout(None, connect=settings.connect_timeout),
-                trust_env=False,
-                verify=server.server_url.lower().startswith("https"),  # Plain HTTP need not load the authorities.
-                event_hooks={"request": [check], "response": [cap]},
-            ) as http,
-            Client(
-                streamable_http_client(
-                    server.server_url, http_client=http, max_sse_event_size=limit, keep_open_on_network_error=True
-                ),
-                validate_tool_results=False,
-            ) as client,
-        ):
+        async with Connector(self._server, self._settings, self._overflowed.set).connect() as client:
             connected.set_result(client)
             await self._closing.wait()
 
@@ -116,14 +66,18 @@ class McpSession:
 
     async def list_tools(self) -> list[ListedTool]:
         async def work(client: Client) -> list[ListedTool]:
-            tools, cursor = [], None
+            tools: dict[str, ListedTool] = {}
+            cursors: list[str | None] = [None]
             for _ in range(_MOST_PAGES):
-                page = await client.list_tools(cursor=cursor)
+                page, known = await client.list_tools(cursor=cursors[-1]), len(tools)
                 for tool in page.tools:
                     hints = tool.annotations.model_dump(by_alias=True, exclude_none=True) if tool.annotations else None
-                    tools.append(ListedTool(tool.name, tool.input_schema, tool.description, hints))
-                if not (cursor := page.next_cursor):
-                    return tools
+                    tools.setdefault(tool.name, ListedTool(tool.name, tool.input_schema, tool.description, hints))
+                # Some servers give a cursor with every page, and ignore it or start again.
+                repeats = len(tools) == known and (page.tools or page.next_cursor in cursors)
+                if repeats or not page.next_cursor:
+                    return list(tools.values())
+                cursors.append(page.next_cursor)
             raise ValueError(f"its tools fill more than {_MOST_PAGES} pages")
 
         return await self._use(work)
