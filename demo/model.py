@@ -1,9 +1,9 @@
-"""The demo's model: its maker's weights, repacked as the 8-bit GGUF file that llama.cpp reads."""
+"""A small model: its maker's weights, repacked as the 8-bit GGUF file that llama.cpp reads."""
 
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -12,23 +12,31 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-NAME = "SmolLM2-360M-Instruct"
-REPOSITORY = f"HuggingFaceTB/{NAME}"
-REVISION = "a10cc1512eabd3dde888204e902eca88bddb4951"
 FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
 
 
-def fetch_model(cache: Path) -> Path:
-    model = cache / f"{NAME}-Q8_0.gguf"
-    if not model.exists():
-        print(f"Downloading {REPOSITORY} (Apache-2.0)")
-        source = cache / NAME
+class Model(NamedTuple):
+    """A model of the SmolLM2 family, at one revision."""
+
+    name: str
+    revision: str
+
+    @property
+    def repository(self) -> str:
+        return f"HuggingFaceTB/{self.name}"
+
+
+def fetch_model(model: Model, cache: Path) -> Path:
+    packed = cache / f"{model.name}-Q8_0.gguf"
+    if not packed.exists():
+        print(f"Downloading {model.repository} (Apache-2.0)")
+        source = cache / model.name
         for name in FILES:
-            hf_hub_download(REPOSITORY, name, revision=REVISION, local_dir=source)
-        _repack(source, source / model.name)
-        (source / model.name).rename(model)
+            hf_hub_download(model.repository, name, revision=model.revision, local_dir=source)
+        _repack(source, source / packed.name)
+        (source / packed.name).rename(packed)
         shutil.rmtree(source)
-    return model
+    return packed
 
 
 def _repack(source: Path, target: Path) -> None:
