@@ -13,7 +13,7 @@ DOCUMENTED = dict(re.findall(r"^\| `--([a-z-]+)[^|]*\| ([^|]*) \|", PAGE, re.MUL
 
 def test_every_flag_is_documented_with_its_default():
     fields = {name.replace("_", "-"): field for name, field in Settings.model_fields.items()}
-    assert DOCUMENTED.keys() == fields.keys() - {"engine", "tenant"}
+    assert DOCUMENTED.keys() == fields.keys() - {"engine", "model", "tenant"}
     for flag, shown in DOCUMENTED.items():
         if isinstance(default := fields[flag].default, str | int | float):
             assert shown.startswith(f"`{default}`"), flag

@@ -59,10 +59,10 @@ class Router:
 
     def resolve(self, name: str) -> str:
         """The model that a name or an alias stands for."""
-        aliases = self.fleet.settings.alias
+        aliases = self.fleet.settings.aliases()
         if not aliases or name in aliases:
             return aliases.get(name, name)
-        if name in self.fleet.models():
+        if self.fleet.engines_for(name):
             return name
         return next((model for pattern, model in aliases.items() if fnmatchcase(name, pattern)), name)
 

@@ -20,8 +20,8 @@ from proxy.store.records import CompressedPrefix
 from proxy.translation.entries import Entry
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.wire.codec import decode, encode, parse_json, split_array
-from proxy.wire.errors import invalid, quoted
-from proxy.wire.items import fill_type
+from proxy.wire.errors import invalid, missing, quoted
+from proxy.wire.items import fill_type, lacks_content
 
 
 class TurnInput(Struct, frozen=True):
@@ -145,6 +145,8 @@ class InputReader:
         items: list[Any] = parse_json(encoded, param)
         if "item_reference" in list(map(fill_type, items)) and not resolved:
             return None
+        if not resolved:
+            _check_contents(items, param, first_index)
         return await self._reader.entries(tenant, items, param, first_index)
 
     async def _resolve(
@@ -158,7 +160,9 @@ class InputReader:
         names: dict[int, object] = {}
         while start < len(raw_items):
             end = _batch_end(raw_items, start)
-            for index, item in enumerate(parse_json(encode(raw_items[start:end]), param), start):
+            items = parse_json(encode(raw_items[start:end]), param)
+            _check_contents(items, param, first_index + start)
+            for index, item in enumerate(items, start):
                 if fill_type(item) == "item_reference":
                     names[index] = name = item.get("id")
                     places.setdefault(name if isinstance(name, str) else "", []).append(index)
@@ -175,10 +179,17 @@ class InputReader:
                 for index in places[name]:
                     raw_items[index] = Raw(item)
                     del names[index]
-        for index, missing in names.items():
-            message = f"Item with id {quoted(missing)} not found. Items of a response with 'store: false' are not kept."
+        for index, unknown in names.items():
+            message = f"Item with id {quoted(unknown)} not found. Items of a response with 'store: false' are not kept."
             raise invalid(f"{param}[{first_index + index}].id", message, "item_not_found")
         await reserve(memory)
+
+
+def _check_contents(items: list[Any], param: str, first_index: int) -> None:
+    """Refuses a message with no content. It is for items as they are sent: a stored one has to open as it is."""
+    for index, item in enumerate(items, first_index):
+        if lacks_content(item):
+            raise missing(f"{param}[{index}].content")
 
 
 def _fills_memory(transcript: Transcript, settings: Settings) -> bool:

@@ -3,6 +3,7 @@
 import ipaddress
 import tomllib
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, override
 
@@ -22,12 +23,15 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 
 from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, plan_memory
 from proxy.settings.engine import EngineKind, EngineSettings, EngineUrl, MessageShape
+from proxy.settings.model import NO_MODEL_SETTINGS, ModelSettings, combined
 from proxy.settings.tenant import TenantSettings
 from proxy.settings.values import MANY, PAIRS, Key, WebUrl, checked_key
 
 DAY = 24 * 60 * 60
 MIB = 1024 * 1024
 DEFAULT_UPSTREAM = "http://127.0.0.1:8000"
+FILE_ONLY = ("engine", "model", "tenant")
+"""The settings that are tables of the file, and have no flag."""
 STORE_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster", "sqlite")
 
 
@@ -90,6 +94,7 @@ class Settings(BaseSettings):
         {}, description="PATTERN=portable|mistral|single-call: the message shape for the models that match"
     )
     engine: list[EngineSettings] = []
+    model: dict[str, ModelSettings] = {}
 
     store: Annotated[str, AfterValidator(_store_url)] = Field(
         default_factory=_default_store, repr=False, description="a Redis or SQLite URL (default: SQLite, per user)"
@@ -178,6 +183,9 @@ class Settings(BaseSettings):
     def _refuse_unsafe_combinations(self) -> Self:
         if len({engine.url for engine in self.engine}) < len(self.engine):
             raise ValueError("two [[engine]] tables have the same url")
+        for name, model in self.alias.items():
+            if name in self.model and self.model[name].alias_of not in (None, model):
+                raise ValueError(f"model.{name}: --alias gives that name another model; keep one of the two")
         owners: dict[str, str] = {}
         for name, tenant in self.tenants().items():
             if any(owners.setdefault(key, name) != name for key in tenant.keys):
@@ -207,6 +215,35 @@ class Settings(BaseSettings):
             )
             for engine in by_url.values()
         ]
+
+    def aliases(self) -> dict[str, str]:
+        """The model that each name or pattern stands for, by `alias` and then by the file's tables."""
+        if not self.model:
+            return self.alias
+        return self.alias | {name: table.alias_of for name, table in self.model.items() if table.alias_of}
+
+    def for_model(self, name: str, model: str) -> ModelSettings:
+        """The settings for a request that names `name` and is served by `model`.
+
+        The tables for the name come before those for the model, and of each, the exact one comes before patterns.
+        """
+        if not self.model:
+            return NO_MODEL_SETTINGS
+        bare = model.removesuffix(":latest")
+        spellings = (bare, f"{bare}:latest")  # To Ollama they are one model.
+        ranked = []
+        for pattern, table in self.model.items():
+            if table.alias_of:  # It has a say only where it is the alias in use.
+                is_exact = pattern == name
+                if table.alias_of == model and (is_exact or (name != model and fnmatchcase(name, pattern))):
+                    ranked.append((0 if is_exact else 1, table))
+            elif pattern in (name, *spellings):
+                ranked.append((2 if pattern in spellings else 0, table))
+            elif fnmatchcase(model, pattern):
+                ranked.append((3, table))
+            elif fnmatchcase(name, pattern):
+                ranked.append((1, table))
+        return combined(table for _, table in sorted(ranked, key=lambda entry: entry[0]))
 
     def tenants(self) -> dict[str, TenantSettings]:
         """The tenants of the file, with the keys of `api_key` added."""
@@ -256,7 +293,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _setting_at(location: tuple[int | str, ...]) -> str:
     if not location:
         return ""
-    if location[0] in ("engine", "tenant"):
+    if location[0] in FILE_ONLY:
         return ".".join(map(str, location)) + ": "
     return f"--{str(location[0]).replace('_', '-')}: "
 

@@ -41,6 +41,17 @@ def checked_key(key: str) -> str:
     return key
 
 
+def merged(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, with the defaults where it has nothing or null. Objects within both are merged in the same way."""
+    result = dict(given)
+    for name, default in defaults.items():
+        if (value := given.get(name)) is None:
+            result[name] = default
+        elif isinstance(value, dict) and isinstance(default, dict):
+            result[name] = merged(default, value)
+    return result
+
+
 WebUrl = Annotated[str, AfterValidator(_web_url)]
 Key = Annotated[str, AfterValidator(checked_key)]
 MANY = BeforeValidator(_many)

@@ -1,13 +1,12 @@
 """Ways to send an engine less than the whole history."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from msgspec.structs import replace
 
 from proxy.translation.entries import (
-    Content,
     Deletion,
     Entry,
     Message,
@@ -23,6 +22,8 @@ from proxy.translation.rounds import pair_up
 from proxy.translation.toolset import function_name
 
 IMAGE_PLACEHOLDER = "[An image was here. It was left out because the model could not take it.]"
+_PLACEHOLDERS = {"image": IMAGE_PLACEHOLDER, "audio": IMAGE_PLACEHOLDER.replace("An image", "Audio")}
+_MODALITIES = {"image_url": "image", "input_audio": "audio"}
 
 
 def _last_user_message(entries: Sequence[Entry]) -> int:
@@ -40,36 +41,60 @@ def unanswered_from(entries: Sequence[Entry]) -> int:
     return start
 
 
-def _is_image(piece: Content) -> bool:
-    return isinstance(piece, dict) and piece["type"] == "image_url"
+def modalities_in(entries: Iterable[Entry]) -> list[str]:
+    """The modality of each piece of media, in order."""
+    holders = (entry for entry in entries if isinstance(entry, Message | ToolResult))
+    return [_MODALITIES[piece["type"]] for entry in holders for piece in entry.pieces if isinstance(piece, dict)]
 
 
-def _count_images(entries: Sequence[Entry]) -> int:
-    return sum(
-        _is_image(piece) for entry in entries if isinstance(entry, Message | ToolResult) for piece in entry.pieces
-    )
+def _split_media(entries: Sequence[Entry]) -> tuple[Sequence[Entry], list[Entry], list[Entry]]:
+    """The entries that the model has seen, the new results of tools, and the new messages."""
+    start = unanswered_from(entries)
+    results: list[Entry] = [entry for entry in entries[start:] if isinstance(entry, ToolResult)]
+    return entries[:start], results, [entry for entry in entries[start:] if isinstance(entry, Message)]
+
+
+def users_new_modalities(entries: Sequence[Entry]) -> list[str]:
+    """The modality of each piece of media that the user has just sent. No placeholder may stand in for those."""
+    return modalities_in(_split_media(entries)[2])
 
 
 def with_fewer_images(entries: Sequence[Entry], most: int | None) -> list[Entry] | None:
     """The history with its oldest images replaced by placeholders, down to `most` or else by half.
 
-    Returns None if that would take an image which the model has not seen yet.
+    A tool's new images go only after all that the model has seen, and audio after all images. Returns None if nothing
+    can go but what the user has just sent.
     """
-    start = unanswered_from(entries)
-    old, new = _count_images(entries[:start]), _count_images(entries[start:])
-    if not old or (most is not None and new > most):
+    seen, results, messages = _split_media(entries)
+    old, from_tools, from_user = (modalities_in(part).count("image") for part in (seen, results, messages))
+    if most is not None and from_user > most:
         return None
-    surplus = (old + 1) // 2 if most is None else max(old + new - most, 1)
+    if old or from_tools:
+        modality = "image"
+        surplus = ((old or from_tools) + 1) // 2 if most is None else max(old + from_tools + from_user - most, 1)
+    else:
+        modality, surplus = "audio", len(modalities_in([*seen, *results]))
+    if not surplus:
+        return None
     rewritten = list(entries)
-    for index, entry in enumerate(entries[:start]):
-        if surplus and isinstance(entry, Message | ToolResult):
-            pieces = list(entry.pieces)
-            for position, piece in enumerate(pieces):
-                if surplus and _is_image(piece):
-                    pieces[position] = IMAGE_PLACEHOLDER
-                    surplus -= 1
-            rewritten[index] = replace(entry, pieces=pieces)
+    for index, entry in enumerate(entries):
+        if surplus and (index < len(seen) or isinstance(entry, ToolResult)):
+            rewritten[index] = with_placeholders(entry, modality, surplus)
+            surplus = max(surplus - modalities_in([entry]).count(modality), 0)
     return rewritten
+
+
+def with_placeholders(entry: Entry, modality: str, most: int | None = None) -> Entry:
+    """The entry with a placeholder for each piece of that modality, or for the first `most`."""
+    if not isinstance(entry, Message | ToolResult):
+        return entry
+    pieces = list(entry.pieces)
+    found = [
+        at for at, piece in enumerate(pieces) if isinstance(piece, dict) and _MODALITIES[piece["type"]] == modality
+    ]
+    for position in found[:most]:
+        pieces[position] = _PLACEHOLDERS[modality]
+    return replace(entry, pieces=pieces) if found else entry
 
 
 def truncations(entries: Sequence[Entry]) -> Iterator[list[Entry]]:

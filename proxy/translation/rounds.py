@@ -26,6 +26,7 @@ from proxy.translation.entries import (
 from proxy.translation.provider_state import ProviderState
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.translation.toolset import function_name
+from proxy.wire.chat import STATE_FIELDS
 from proxy.wire.codec import Json
 
 
@@ -289,6 +290,12 @@ def _assistant(round_: Round, pairs: Sequence[Pair], renames: Mapping[ToolKey, s
             for call in (pair.call for pair in pairs)
         ]
     return message
+
+
+def without_reasoning(messages: list[Json]) -> list[Json]:
+    """Chat messages as a client may see them when reasoning is hidden. A provider's state may repeat the reasoning."""
+    hidden = ("reasoning", "reasoning_content", *STATE_FIELDS)
+    return [{name: value for name, value in message.items() if name not in hidden} for message in messages]
 
 
 def _content(pieces: list[Content]) -> str | list[Json]:

@@ -19,6 +19,7 @@ from proxy.translation.entries import (
     Deletion,
     Entry,
     Message,
+    Reasoning,
     SetAside,
     Summary,
     ToolCall,
@@ -28,6 +29,7 @@ from proxy.translation.entries import (
     joined,
 )
 from proxy.translation.footprint import footprint
+from proxy.translation.rewrites import with_placeholders
 from proxy.translation.rounds import Grouping, group, pair_up, render
 from proxy.wire.codec import Json, decode, encode
 from proxy.wire.errors import ApiError, invalid, quoted
@@ -129,6 +131,24 @@ class MessageStyle(Struct, frozen=True):
 
     renames: Mapping[ToolKey, str] = {}
     reshape: Reshape | None = None
+    left_out: frozenset[str] = frozenset()
+    """The modalities that the model does not take. Such media become placeholders."""
+    state_of: str | None = None
+    """If set, only this model's provider state is sent. Another's would be refused."""
+
+    def adapt(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """The entries without what the model cannot be sent."""
+        for modality in self.left_out:
+            entries = [with_placeholders(entry, modality) for entry in entries]
+        if self.state_of is None:
+            return entries
+        kept: list[Entry] = []
+        for entry in entries:
+            if not (type(entry) is Reasoning and entry.state and entry.state.model != self.state_of):
+                kept.append(entry)
+            elif entry.text:
+                kept.append(Reasoning(entry.text))
+        return kept
 
 
 PLAIN = MessageStyle()
@@ -145,6 +165,8 @@ class Transcript(Struct, eq=False, weakref=True):
     control_items: ControlItems = ControlItems()
     wants_compaction: bool = False
     is_summarised: bool = False
+    state_models: frozenset[str] = frozenset()
+    """The models whose provider state it holds."""
     folds: Folds = field(default_factory=Folds)
     _before: "Transcript | None" = None
     _added: Sequence[Entry] = ()
@@ -173,7 +195,7 @@ class Transcript(Struct, eq=False, weakref=True):
             return replace(self.rewritten(_compacted([*self.entries(), *entries]), control_items), is_summarised=True)
         if Deletion in kinds and self._has_settled:
             return self.rewritten([*self.entries(), *entries], control_items)
-        pending = [*self._tail, *shown]
+        pending = [*self._tail, *self.style.adapt(shown)]
         grouping = group(pending, self._grouping.aside)
         if self._grouping.orphan_result_id is not None:
             grouping.orphan_result_id = self._grouping.orphan_result_id
@@ -188,6 +210,7 @@ class Transcript(Struct, eq=False, weakref=True):
             control_items=control_items,
             wants_compaction=_ends_in_trigger(shown, self.wants_compaction),
             is_summarised=self.is_summarised,
+            state_models=_with_state_models(self.state_models, shown) if Reasoning in kinds else self.state_models,
             folds=self.folds if self._before else Folds(),
             _before=self,
             _added=entries,
@@ -323,6 +346,11 @@ def _link_size(tail: Sequence[Entry], grouping: Grouping) -> int:
     """The memory that one link takes, apart from its entries and its messages."""
     calls = sum(len(round_.pairs) for round_ in grouping.rounds) + len(grouping.aside)
     return _LINK_SIZE + _TAIL_ENTRY_SIZE * len(tail) + _ROUND_SIZE * len(grouping.rounds) + _PAIR_SIZE * calls
+
+
+def _with_state_models(models: frozenset[str], entries: Sequence[Entry]) -> frozenset[str]:
+    added = {entry.state.model for entry in entries if type(entry) is Reasoning and entry.state}
+    return models if added <= models else models | added
 
 
 def _ends_in_trigger(entries: Sequence[Entry], before: bool) -> bool:

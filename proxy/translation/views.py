@@ -5,6 +5,7 @@ from hashlib import sha256
 from itertools import takewhile
 
 from proxy.translation.entries import Entry, Message, Reasoning, estimated_size, from_assistant, is_message_from
+from proxy.translation.rewrites import modalities_in
 from proxy.translation.transcript import PLAIN, MessageStyle, Transcript
 from proxy.wire.codec import encode
 
@@ -50,6 +51,15 @@ def content_size(transcript: Transcript) -> int:
 
 def _add_content(so_far: int, added: Sequence[Entry]) -> int:
     return so_far + sum(len(encode(entry)) for entry in added if estimated_size(entry))
+
+
+def modalities(transcript: Transcript) -> frozenset[str]:
+    """The kinds of media in a history."""
+    return transcript.fold(_add_modalities, frozenset[str]())
+
+
+def _add_modalities(so_far: frozenset[str], added: Sequence[Entry]) -> frozenset[str]:
+    return so_far.union(found) if (found := modalities_in(added)) else so_far
 
 
 def has_answer(transcript: Transcript) -> bool:

@@ -87,9 +87,11 @@ def summary_request(prompt: PromptBuilder, entries: Sequence[Entry]) -> ChatRequ
 
 
 def _request(prompt: PromptBuilder, messages: Prompt) -> ChatRequest:
-    """The summary is for the gateway, so the caller's sampling settings do not apply."""
+    """The summary is for the gateway, so the caller's sampling settings do not apply. The model's own settings do."""
     given = prompt.plan.prompt.fields
-    fields = {name: given[name] for name in ("model", "cache_salt", "priority") if name in given}
+    fields = prompt.plan.model.engine_defaults | {
+        name: given[name] for name in ("model", "cache_salt", "priority") if name in given
+    }
     return ChatRequest(messages, NO_TOOLS, fields | {"stream": False})
 
 

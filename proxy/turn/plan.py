@@ -13,17 +13,19 @@ from proxy.engines.router import ModelRoute
 from proxy.history.input import InputReader, TurnInput
 from proxy.history.loaded import NO_HISTORY, LoadedHistory
 from proxy.history.loader import HistoryLoader
-from proxy.settings import LiveSettings, Settings
+from proxy.settings import LiveSettings, ModelSettings, Settings
 from proxy.store.turns import Address, NewTurn
 from proxy.tools.registry import ToolRegistry
-from proxy.translation.transcript import MessageStyle, Transcript
-from proxy.translation.views import thread_digest
+from proxy.translation.rewrites import users_new_modalities
+from proxy.translation.rounds import without_reasoning
+from proxy.translation.transcript import MessageStyle, Prompt, Transcript
+from proxy.translation.views import modalities, thread_digest
 from proxy.turn.admission import Ticket
 from proxy.turn.copies import prompt_memory
 from proxy.turn.toolsets import DeclaredTools, ToolsetCache
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json
-from proxy.wire.errors import missing
+from proxy.wire.errors import invalid, missing, quoted
 from proxy.wire.ids import Locator, new_locator
 from proxy.wire.items import ConfigurationUpdate
 from proxy.wire.request import Options, ResponseRequest, TextFormat
@@ -46,6 +48,7 @@ class TurnPlan(Struct, frozen=True):
     options: Options
     settings: Settings
     """As they were when the turn was planned."""
+    model: ModelSettings
     route: ModelRoute
     history: LoadedHistory
     input: TurnInput
@@ -55,6 +58,10 @@ class TurnPlan(Struct, frozen=True):
     """Where the turn will be stored."""
     response: Json
     """The Response before it has any output."""
+
+    def shown_messages(self, prompt: Prompt) -> list[Json]:
+        """The messages of a prompt, as the caller may see them."""
+        return without_reasoning(prompt.messages) if self.model.show_reasoning == "hidden" else prompt.messages
 
     def record(self, response: Json, tokens: int = 0) -> NewTurn:
         """The turn as it is stored, with this Response. `tokens` is how full it left the model's context."""
@@ -104,7 +111,7 @@ class Planner:
             plan = self.assemble(caller, request, route, history, turn_input, locator)
             ticket.report.response_id = plan.response["id"]
             self._check(plan)
-            await reserve(prompt_memory(options, plan.prompt.style, plan.tools, turn_input.transcript))
+            await reserve(prompt_memory(plan.options, plan.prompt.style, plan.tools, turn_input.transcript))
             # Any other turn does nothing until the engine that serves it has accepted the caller.
             if plan.tools.hosted or options.background or options.is_warm_up:
                 await self._auth.verify(caller)
@@ -121,19 +128,24 @@ class Planner:
     ) -> TurnPlan:
         """The plan from its parts. It does no I/O and checks no limit, so it can also describe a stored turn."""
         settings, transcript = self._settings.current, turn_input.transcript
+        model = settings.for_model(request.options.model or route.model, route.model)
+        request = request.with_defaults(model)
         tools = self._toolsets.parse(caller.tenant, request.tools, transcript.control_items)
         locator = locator or new_locator(history.tree)
         return TurnPlan(
             caller=caller,
             options=request.options,
             settings=settings,
+            model=model,
             route=ModelRoute(
                 route.model, route.listed, partial(_affinity_key, caller.tenant, request.options, transcript)
             ),
             history=history,
             input=turn_input,
             tools=tools,
-            prompt=_prompt_settings(caller, request, route.model, transcript, settings),
+            prompt=_prompt_settings(
+                caller, request, route.model, transcript, _style(route.model, model, transcript, settings)
+            ),
             address=Address.of(caller.tenant, locator),
             response=new_response(locator.id("resp"), request, route.model, tools.echo),
         )
@@ -150,13 +162,27 @@ class Planner:
         options, tools, transcript = plan.options, plan.tools, plan.input.transcript
         self._registry.check(tools.hosted, transcript, plan.settings)
         transcript.check_pairs(open_calls=options.is_warm_up)
+        if (left_out := plan.prompt.style.left_out) and (
+            refused := left_out.intersection(users_new_modalities(list(transcript.entries())))
+        ):
+            message = f"The model {quoted(plan.response['model'])} takes no {min(refused)} input."
+            raise invalid("input", message, "invalid_image")
         # A hosted tool's functions may not be known yet, and `tool_choice` may name one.
         if not (options.is_warm_up or tools.hosted):
             tools.client.allowed_tools(options.tool_choice)
 
 
+def _style(name: str, model: ModelSettings, transcript: Transcript, settings: Settings) -> MessageStyle:
+    """It stays plain unless the history needs more, since any other style takes a copy of the messages."""
+    return MessageStyle(
+        reshape=reshape_for(name, settings),
+        left_out=modalities(transcript).difference(model.input_modalities) if model.input_modalities else frozenset(),
+        state_of=name if transcript.state_models - {name} else None,
+    )
+
+
 def _prompt_settings(
-    caller: Caller, request: ResponseRequest, model: str, transcript: Transcript, settings: Settings
+    caller: Caller, request: ResponseRequest, model: str, transcript: Transcript, style: MessageStyle
 ) -> PromptSettings:
     options = request.options
     text_format = options.text.format if options.text else None
@@ -175,7 +201,7 @@ def _prompt_settings(
         fields["reasoning_effort"] = effort
     if caller.default_priority:
         fields.setdefault("priority", caller.default_priority)
-    return PromptSettings(fields, text_format, MessageStyle(reshape=reshape_for(model, settings)))
+    return PromptSettings(fields, text_format, style)
 
 
 def _affinity_key(tenant: str, options: Options, transcript: Transcript) -> bytes:

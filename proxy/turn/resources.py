@@ -5,6 +5,7 @@ from functools import partial
 
 from proxy.history.item_reader import ItemReader
 from proxy.history.loader import HistoryLoader
+from proxy.settings import ReasoningDisplay
 from proxy.store.once import Once
 from proxy.store.store import Store
 from proxy.store.turns import Address
@@ -30,7 +31,7 @@ class TurnResources:
         return Once(self.store, self.tasks.spawn)
 
     def new_output(
-        self, address: Address, events: EventBuffer, model: str = "", reasoning: str = "summary"
+        self, address: Address, events: EventBuffer, model: str = "", reasoning: ReasoningDisplay = "summary"
     ) -> OutputBuilder:
         """An empty output for the turn at `address`, which seals reasoning for that turn's tenant."""
         seal = partial(self.store.keyring.seal, address.tenant)

@@ -57,7 +57,7 @@ class Turn:
         if not next_sequence:
             emit_opening_events(self._events, plan)
         self._stream = EventStream(self._events, sink, self._lifecycle, plan.response) if sink else None
-        self._output = resources.new_output(plan.address, self._events, plan.route.model)
+        self._output = resources.new_output(plan.address, self._events, plan.route.model, plan.model.show_reasoning)
         client = ticket.chat_client(plan.route, self._stream.flush if self._stream else None)
         self._generator = Generator(PromptBuilder(plan, stream=sink is not None), client, self._output)
         self._tool_loop = ToolLoop(resources, self._generator, self._stream, key)
@@ -164,7 +164,7 @@ class Turn:
         response |= {"output": Raw(encode(self._output.items)), "usage": self._ticket.report.usage.fields()}
         if self._plan.options.enable_response_messages:
             prompt = self._generator.client.last_prompt
-            response["input_messages"] = prompt.messages if prompt else []
+            response["input_messages"] = self._plan.shown_messages(prompt) if prompt else []
             response["output_messages"] = [reply.as_message() for reply in self._generator.replies]
         record = self._plan.record(response, self._tool_loop.context_tokens)
         conversation = self._plan.history.conversation

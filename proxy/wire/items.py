@@ -289,6 +289,16 @@ _TYPE_BY_KEY = {
 }
 
 
+def lacks_content(item: Any) -> bool:
+    """Whether it is a message that says nothing because `content` is missing, as when it was given another name.
+
+    Clients echo an empty answer with null for its content, or with only its id and status.
+    """
+    if fill_type(item) != "message" or item.get("content") is not None or item.get("tool_calls"):
+        return False
+    return item.get("role") != "assistant" or not item.keys() & {"content", "id", "status"}
+
+
 def fill_type(item: Any) -> Any:
     """Gives an item the `type` that its keys imply, if it has none, and returns that type."""
     if not isinstance(item, dict):

@@ -1,6 +1,6 @@
 """The body of a request for a response."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Raw, Struct
@@ -17,6 +17,8 @@ from pydantic import (
     with_config,
 )
 
+from proxy.settings.model import Effort, ModelSettings
+from proxy.settings.values import merged
 from proxy.wire.codec import Json, parse_json, validate
 from proxy.wire.errors import invalid
 from proxy.wire.tools import ToolChoice
@@ -31,7 +33,6 @@ Metadata = Annotated[
     Field(max_length=16),
     BeforeValidator(_without_nulls),
 ]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
 
 ENGINE_FIELDS = frozenset(
     """
@@ -148,6 +149,18 @@ class ResponseRequest(Struct):
     input: bytes
     tools: bytes
     engine_fields: Json
+    given: Json = {}
+    """The fields as the caller sent them, apart from `input` and `tools`. `options` cannot tell which were left out."""
+
+    def with_defaults(self, model: ModelSettings) -> "ResponseRequest":
+        """The request with the model's defaults for what the caller left out."""
+        if not model.defaults:
+            return self
+        fields = merged(model.defaults, {name: self.given.get(name) for name in model.defaults})
+        engine_fields = self.engine_fields | {name: fields.pop(name) for name in model.engine_defaults}
+        parsed = validate(_OPTIONS, fields)
+        options = replace(self.options, **{name: getattr(parsed, name) for name in fields})
+        return ResponseRequest(options, self.input, self.tools, engine_fields, self.given)
 
 
 def parse_request(members: dict[str, Raw]) -> ResponseRequest:
@@ -166,7 +179,7 @@ def parse_request(members: dict[str, Raw]) -> ResponseRequest:
     if options.background and not options.store:
         raise invalid("store", "A background response has to be stored: leave 'store' out, or set it to true.")
     engine_fields: dict[str, Any] = {name: value for name, value in given.items() if name in ENGINE_FIELDS}
-    return ResponseRequest(options, _array(members.get("input")), _array(members.get("tools")), engine_fields)
+    return ResponseRequest(options, _array(members.get("input")), _array(members.get("tools")), engine_fields, given)
 
 
 def _array(member: Raw | None) -> bytes:

@@ -197,10 +197,9 @@ def test_the_oldest_images_become_placeholders(most, left):
     "ending",
     [
         [user([IMAGE])],
-        [function_call("1"), function_output("1", [IMAGE])],
         [function_call("1"), user([IMAGE]), function_output("1")],
     ],
-    ids=["user", "result", "user before a result"],
+    ids=["user", "user before a result"],
 )
-def test_a_new_image_is_never_given_up(ending):
+def test_a_users_new_image_is_never_given_up(ending):
     assert with_fewer_images(entries_of([user("q"), assistant("a"), *ending]), None) is None

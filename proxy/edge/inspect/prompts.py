@@ -31,13 +31,17 @@ async def prompt_view(gateway: Gateway, caller: Caller, address: Address) -> Jso
     """A turn's chat request, and how it compares with that of the turn before. None if the turn is not there."""
     if (turn := await gateway.store.turns.get(address)) is None:
         return None
-    request = await _chat_request(gateway, caller, address, turn)
+    plan = await _plan_of(gateway, caller, address, turn)
+    request = await _chat_request(gateway, plan, turn)
     view = {name: request.fields[name] for name in _KNOWN_FIELDS if name in request.fields}
-    view |= {"tools": request.tools or request.allowed_tools.declarations, "messages": request.prompt.messages}
+    view |= {
+        "tools": request.tools or request.allowed_tools.declarations,
+        "messages": plan.shown_messages(request.prompt),
+    }
     with suppress(ApiError):
         earlier = await _earlier(gateway, address.partition, turn.row.parent)
         if earlier and (earlier_turn := await gateway.store.turns.get(earlier)):
-            before = await _chat_request(gateway, caller, earlier, earlier_turn)
+            before = await _chat_request(gateway, await _plan_of(gateway, caller, earlier, earlier_turn), earlier_turn)
             return {"request": view, "before": {"id": earlier.locator.id("resp")} | _comparison(before, request)}
     return {"request": view, "before": None}
 
@@ -61,12 +65,11 @@ async def _earlier(gateway: Gateway, partition: str, parent: str) -> Address | N
     return None
 
 
-async def _chat_request(gateway: Gateway, caller: Caller, address: Address, turn: StoredTurn) -> ChatRequest:
-    plan = await _plan_of(gateway, caller, address, turn)
+async def _chat_request(gateway: Gateway, plan: TurnPlan, turn: StoredTurn) -> ChatRequest:
     request = await last_request(gateway.resources, plan, decode(turn.response["output"]))
     await reserve(sum(len(run) + parsed_size(run) for run in request.prompt.encoded))  # It is decoded, and sent.
     serving = gateway.fleet.engines_for(plan.route.model) or gateway.fleet.engines
-    return quirks.fit(request, serving[0], caller) if serving else request
+    return quirks.fit(request, serving[0], plan.caller) if serving else request
 
 
 async def _plan_of(gateway: Gateway, caller: Caller, address: Address, turn: StoredTurn) -> TurnPlan:
