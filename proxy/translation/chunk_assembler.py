@@ -3,11 +3,14 @@
 from msgspec import Struct
 
 from proxy.translation.call_assembler import CallAssembler
-from proxy.translation.filters import ThinkTagSplitter
 from proxy.translation.output import OutputBuilder
+from proxy.translation.repair.markup_scanner import MarkupScanner
+from proxy.translation.repair.quoting import IsInPrompt
+from proxy.translation.repair.reasoning_splitter import Piece, ReasoningSplitter
+from proxy.translation.repair.slips import Slip
 from proxy.translation.text_assembler import TextAssembler
 from proxy.translation.toolset import AllowedTools
-from proxy.wire.chat import Alternative, ChatUsage, Chunk, Delta, Logprob, MalformedReply, state_of
+from proxy.wire.chat import ChatUsage, Chunk, Delta, MalformedReply, state_of
 from proxy.wire.codec import Json
 from proxy.wire.errors import quoted
 
@@ -26,6 +29,9 @@ class ReplyOptions(Struct, frozen=True):
     json: bool = False
     draft: bool = False
     """The text may yet be replaced by another generation, so it is held back until a call shows that it stands."""
+    bare_calls: bool = True
+    """An answer that is only a call's JSON is a call. It is not where the caller asked for JSON of that shape."""
+    is_in_prompt: IsInPrompt = lambda *_: False
 
 
 class ChunkAssembler:
@@ -41,9 +47,18 @@ class ChunkAssembler:
         self.usage: ChatUsage | None = None
         self.deltas = 0
         self.refused = False
+        self.has_unreadable_call = False
+        """The model began a call that neither the engine nor the gateway can read."""
         self._output = output
+        self._expected = expected
         self._first_item = len(output.items)
-        self._tags = ThinkTagSplitter()
+        self._splitter = ReasoningSplitter(expected.is_in_prompt)
+        self._text_scanner = self._new_scanner(bare=expected.bare_calls and not expected.json)
+        self._reasoning_scanner: MarkupScanner | None = None
+
+    def _new_scanner(self, *, bare: bool = False, last: bool = False) -> MarkupScanner | None:
+        allowed = self._expected.allowed_tools
+        return MarkupScanner(allowed, self._expected.is_in_prompt, bare=bare, last=last) if allowed.tools else None
 
     @property
     def has_output(self) -> bool:
@@ -55,6 +70,10 @@ class ChunkAssembler:
         return "".join(self._text.texts)
 
     @property
+    def has_reasoning(self) -> bool:
+        return not all(map(str.isspace, self._text.reasoning_texts))
+
+    @property
     def incomplete_reason(self) -> str | None:
         """Why the answer is incomplete, if it is."""
         return _CUT_SHORT.get(self.finish_reason or "")
@@ -64,75 +83,126 @@ class ChunkAssembler:
         """Whether it ran to its end without a call that the request allows."""
         return not (self.calls.accepted or self.incomplete_reason)
 
+    @property
+    def repairs(self) -> list[Slip]:
+        """The slips that were mended in it."""
+        return self.calls.repairs + [Slip.REASONING_AS_TEXT] * self._splitter.has_split
+
+    def start_in_reasoning(self, opener: str) -> None:
+        """Says that the prompt ends with this tag, so that the reply's text is reasoning until the tag is closed."""
+        if not self._expected.json:  # A grammar lets the model write no closer.
+            self._splitter.assume_open(opener)
+
     def feed(self, chunk: Chunk) -> None:
         if chunk.usage:
             self.usage = chunk.token_counts()
         if not chunk.choices:
             return
         choice = chunk.choices[0]
-        if delta := choice.delta or choice.message:
-            if choice.logprobs and choice.logprobs.content and (delta.content or not self._text.reasoning.item):
-                self._text.logprobs += map(_logprob, choice.logprobs.content)
-            if choice.message:
-                for index, call in enumerate(delta.tool_calls or ()):
-                    call.index = index
-            self._read(delta)
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
+        if delta := choice.delta or choice.message:
+            if choice.logprobs and choice.logprobs.content:
+                self._text.logprobs.add(choice.logprobs.content)
+            self._read(delta, is_streamed=choice.delta is not None)
 
-    def _read(self, delta: Delta) -> None:
+    def _read(self, delta: Delta, *, is_streamed: bool) -> None:
         if any(state_of(delta)):
             self._text.reasoning.keep_state(delta)
         reasoning = delta.reasoning_content or delta.reasoning
         if delta.content or reasoning or delta.refusal or delta.tool_calls:
             self.deltas += 1
         if reasoning:
-            self._tags.disable()
-            self._text.add_reasoning(reasoning)
+            self._splitter.note_parser()
+            self._add_reasoning(reasoning)
             if not delta.content:
-                self._text.logprobs.clear()
-        if delta.content:
-            self._add(*self._tags.feed(delta.content))
+                self._text.logprobs.tokens.clear()
+        if delta.content and self._splitter.is_plain:
+            self._add_text(delta.content)
+        elif delta.content:
+            self._add(self._splitter.feed(delta.content, is_all=not (is_streamed or self.incomplete_reason)))
         if delta.refusal:
             self.refused = True
             self._text.add_refusal(delta.refusal)
         if delta.tool_calls:
-            self._add(*self._tags.end())
-            for call in delta.tool_calls:
-                self.calls.feed(call)
+            if not self.calls.made:
+                self._end_text(beside_calls=True)
+            for index, call in enumerate(delta.tool_calls):
+                if not is_streamed:
+                    call.index = index
+                self.calls.feed(call, is_streamed=is_streamed)
 
-    def _add(self, reasoning: str, text: str) -> None:
-        if reasoning:
-            self._text.add_reasoning(reasoning)
-            if not text:
-                self._text.logprobs.clear()
+    def _add(self, pieces: list[Piece]) -> None:
+        for is_reasoning, text in pieces:
+            (self._add_reasoning if is_reasoning else self._add_text)(text)
+
+    def _add_reasoning(self, text: str) -> None:
+        if scanner := self._reasoning_scanner or self._new_scanner(last=True):
+            self._reasoning_scanner, text = scanner, scanner.feed(text)
         if text:
+            self._text.add_reasoning(text)
+
+    def _add_text(self, text: str) -> None:
+        if self._reasoning_scanner and not text.isspace():
+            self._end_reasoning()
+        if text := self._text_scanner.feed(text) if self._text_scanner else text:
             self._text.add_text(text)
+
+    def _end_reasoning(self) -> None:
+        """The model has gone on from its reasoning, so any call in that was a draft."""
+        if self._reasoning_scanner and (held := self._reasoning_scanner.give_up()):
+            self._text.add_reasoning(held)
+        self._reasoning_scanner = None
+
+    def _end_text(self, *, beside_calls: bool) -> None:
+        cut_off = bool(self.incomplete_reason)
+        self._add(self._splitter.end(cut_off=cut_off))
+        if beside_calls:
+            self._end_reasoning()
+        if self._text_scanner and (rest := self._text_scanner.end(cut_off=cut_off, beside_calls=beside_calls)):
+            self._text.add_text(rest)
 
     def end(self) -> None:
         """Takes the end of the engine's stream. Raises MalformedReply unless the answer was whole."""
-        self._add(*self._tags.end())
+        cut_off = bool(self.incomplete_reason)
+        self._end_text(beside_calls=bool(self.calls.made))
+        if self._reasoning_scanner and (rest := self._reasoning_scanner.end(cut_off=cut_off)):
+            self._text.add_reasoning(rest)
         self._text.end()
         if self.finish_reason is None:
             raise MalformedReply("it ended without a finish reason")
-        if self.finish_reason not in _FINISHED and not self.incomplete_reason:
+        if self.finish_reason not in _FINISHED and not cut_off:
             raise MalformedReply(f"it ended with finish reason {quoted(self.finish_reason)}")
-        self.calls.decide_rest(cut_off=bool(self.incomplete_reason))
+        self._take_calls(self._text_scanner, Slip.CALL_AS_TEXT)
+        self._take_calls(self._reasoning_scanner, Slip.CALL_IN_REASONING)
+        self.calls.end(cut_off=cut_off)
+
+    def _take_calls(self, scanner: MarkupScanner | None, slip: Slip) -> None:
+        if scanner and scanner.is_broken:
+            self.has_unreadable_call = not self.calls.made
+        elif scanner and scanner.calls:
+            self.calls.add_written(scanner.calls)
+            self.calls.repairs.append(slip)
+
+    def break_off(self) -> None:
+        """Ends a reply that the engine gave up, because it could not parse the model's call."""
+        self.finish_reason, self.has_unreadable_call = "stop", True
+        self.calls.discard()
 
     def run_out_of_tokens(self) -> None:
         """Marks the reply as cut off, when it should be replaced and `max_output_tokens` leaves no room."""
-        self.finish_reason = "length"
+        self.finish_reason = self.finish_reason if self.incomplete_reason else "length"
 
     def drop_draft(self) -> None:
         """Discards the text that was held back."""
         self._text.drop_draft()
 
-    def close(self) -> None:
-        """Writes any text that was held back, and closes the reply's items."""
-        self._text.release_held(beside_calls=bool(self.calls.made))
-        self.calls.close(cut_off=bool(self.incomplete_reason))
-        phase = "commentary" if self.calls.accepted else "final_answer"
+    def close(self, *, is_last: bool = True) -> None:
+        """Writes what was held back, and closes the reply's items. One that is not the last has no final answer."""
+        self._text.release_held()
+        phase = "final_answer" if is_last and not self.calls.accepted else "commentary"
         self._text.close(phase, "incomplete" if self.incomplete_reason else "completed")
+        self.calls.close()
 
     def as_message(self) -> Json:
         """The chat message that the engine gave."""
@@ -145,12 +215,3 @@ class ChunkAssembler:
                 for call in self.calls.made
             ]
         return message
-
-
-def _alternative(token: Alternative) -> Json:
-    logprob = -9999.0 if token.logprob is None else token.logprob
-    return {"token": token.token, "logprob": logprob, "bytes": token.bytes or list(token.token.encode())}
-
-
-def _logprob(token: Logprob) -> Json:
-    return _alternative(token) | {"top_logprobs": [_alternative(other) for other in token.top_logprobs or ()]}

@@ -1,10 +1,15 @@
 """Writes the reasoning and the text of one generation as output items."""
 
+import re
+
 from proxy.translation.channels import REFUSAL, TEXT
-from proxy.translation.filters import JsonFenceStripper
+from proxy.translation.logprobs import PendingLogprobs
 from proxy.translation.output import OpenItem, OutputBuilder
 from proxy.translation.reasoning_writer import ReasoningWriter
-from proxy.wire.codec import Json
+from proxy.translation.repair.json_fence import JsonFenceStripper
+
+_BLANK_LINES = re.compile(r"\A\s*\n")
+"""A reasoning parser leaves these before the answer. The first line keeps its indent."""
 
 
 class TextAssembler:
@@ -16,18 +21,22 @@ class TextAssembler:
     def __init__(self, output: OutputBuilder, *, json: bool, draft: bool) -> None:
         self.texts: list[str] = []
         self.reasoning_texts: list[str] = []
-        self.logprobs: list[Json] = []
-        """The logprobs of text that has not been written yet."""
+        self.logprobs = PendingLogprobs()
         self.reasoning = ReasoningWriter(output)
         self._message: OpenItem | None = None
         self._output = output
         self._holding = draft
         self._fence = JsonFenceStripper() if json else None
         self._held: list[str] = []
+        self._blanks: list[str] = []
+        self._has_begun = False
+        """The message has text that is not blank."""
         self._reasoning_written = 0
 
     def add_reasoning(self, text: str) -> None:
         self.reasoning_texts.append(text)
+        if self.logprobs.tokens and self.logprobs.take(text) is None and not self.reasoning.is_shown:
+            self.logprobs.tokens.clear()  # Some of them may be the reasoning's.
         if self.reasoning.item is None:
             if text.isspace():
                 return
@@ -38,20 +47,22 @@ class TextAssembler:
     def add_text(self, text: str) -> None:
         if self._fence and not (text := self._fence.feed(text)):
             return
+        if not self._has_begun:
+            self._blanks.append(text)
+            if text.isspace():  # It opens no message: engines put it beside calls.
+                return
+            text, self._blanks, self._has_begun = _BLANK_LINES.sub("", "".join(self._blanks), count=1), [], True
         self.texts.append(text)
-        # Whitespace alone opens no message: engines put it beside calls.
-        if self._holding or (not self._message and text.isspace()):
+        if self._holding:
             self._held.append(text)
         else:
-            self._release(text)
+            self._write(text)
 
     def add_refusal(self, text: str) -> None:
         self._open_message().write(REFUSAL, text)
 
-    def _release(self, text: str) -> None:
-        if self._held:
-            text, self._held = "".join(self._held) + text, []
-        logprobs, self.logprobs = self.logprobs, []
+    def _write(self, text: str) -> None:
+        logprobs = self.logprobs.take_or_all(text) if self.logprobs.tokens else ()
         (self._message or self._open_message()).write(TEXT, text, logprobs)
 
     def _open_message(self) -> OpenItem:
@@ -71,15 +82,15 @@ class TextAssembler:
     def drop_draft(self) -> None:
         self._held = []
 
-    def release_held(self, *, beside_calls: bool) -> None:
-        """Writes the text that was held back, and holds no more. Whitespace beside calls is dropped."""
-        if (held := "".join(self._held)).strip() or (held and not beside_calls):
-            self._release("")
+    def release_held(self) -> None:
+        """Writes the text that was held back, and holds no more."""
+        if self._held:
+            self._write("".join(self._held))
         self._holding, self._held = False, []
 
     def close(self, phase: str, status: str = "completed") -> None:
         if self._message:
             self._message.item["phase"] = phase
             self._output.close(self._message, status)
-            self._message = None
+            self._message, self._has_begun = None, False
         self.reasoning.close()

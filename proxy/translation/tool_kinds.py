@@ -1,7 +1,7 @@
 """One adapter for each kind of tool that the client runs. An engine sees them all as plain functions.
 
 An adapter replays a past call as a function's arguments, and restores a model's arguments as the client's item.
-Restoring never fails: a call that the client can answer with an error teaches the model more than a failed turn.
+Restoring raises InvalidArguments where the item would be a guess, or would do nothing.
 """
 
 import shlex
@@ -10,17 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.translation.channels import ARGUMENTS, INPUT, Channel
-from proxy.translation.filters import ArgumentFilter, CustomToolInput, JsonArguments
+from proxy.translation.repair import patches
+from proxy.translation.repair.slips import InvalidArguments
 from proxy.wire.codec import Json, encode, is_object, parse_leniently
 from proxy.wire.items import Payload
-
-
-@dataclass(frozen=True, slots=True)
-class Streamed:
-    """Says that a kind's arguments stream into its item: on which channel, and through which filter."""
-
-    channel: Channel
-    new_filter: Callable[[], ArgumentFilter]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +27,8 @@ class ClientToolKind:
     item_type: str
     id_prefix: str
     replay: Callable[[Payload], str]
-    form: Streamed | Callable[[str], Json]
-    """How arguments reach the item: as they come, or as the fields that this function makes of them once whole."""
+    form: Channel | Callable[[str], Json]
+    """How arguments reach the item: as text on this channel, or as the fields that this function makes of them."""
     description: str = ""
     parameters: Json | None = None
 
@@ -72,12 +65,18 @@ def _replay_custom(payload: Payload) -> str:
     return encode({"input": payload or ""}).decode()
 
 
+def _first_of(given: Json, name: str, *other_names: str) -> Any:
+    if not (value := next(filter(None, map(given.get, (name, *other_names))), None)):
+        raise InvalidArguments(f"'{name}' is missing")
+    return value
+
+
 def _restore_shell(arguments: str) -> Json:
     given = _object(arguments)
-    commands = given.get("commands") or given.get("cmd") or given.get("command") or []
+    commands = _first_of(given, "commands", "cmd", "command")
     if not isinstance(commands, list):
         commands = [commands]
-    elif commands and "commands" not in given and " " not in str(commands[0]):  # A program and its arguments.
+    elif "commands" not in given and " " not in str(commands[0]):  # A program and its arguments.
         commands = [shlex.join(map(str, commands))]
     action = {
         "commands": [str(command) for command in commands],
@@ -89,7 +88,7 @@ def _restore_shell(arguments: str) -> Json:
 
 def _restore_local_shell(arguments: str) -> Json:
     given = _object(arguments)
-    command = given.get("command") or given.get("cmd") or []
+    command = _first_of(given, "command", "cmd")
     env, folder = given.get("env"), given.get("working_directory")
     action = {
         "type": "exec",
@@ -111,18 +110,24 @@ def _restore_patch(arguments: str) -> Json:
     given = _object(arguments)
     if isinstance(given.get("operation"), dict):
         given = given["operation"]
-    kind = str(given.get("type") or given.get("operation")).removesuffix("_file")
-    if kind == "create" and not isinstance(given.get("diff"), str):
-        if isinstance(content := given.get("content"), str):
-            given["diff"] = "".join(f"+{line}\n" for line in content.removesuffix("\n").split("\n"))
-        else:
-            kind = "update"
-    # An update of an unknown shape fails in the client. A guess at creating or deleting could destroy a file.
-    operation = {"type": f"{kind}_file" if kind in ("create", "delete") else "update_file"}
-    operation["path"] = str(given.get("path") or "")
-    if kind != "delete":
-        operation["diff"] = str(given.get("diff") or "")
-    return {"operation": operation}
+    if not str(given.get("diff")).startswith(("+", "@@")) and (patch := patches.patch_in(given)):
+        inner = patches.as_operation(patch)
+        if given.get("path") not in (None, inner["path"]):
+            raise InvalidArguments("'path' is not the file that the patch names")
+        given = inner
+    kind = str(given.get("type") or given.get("operation") or "update").removesuffix("_file")
+    path, diff = given.get("path"), given.get("diff")
+    if kind not in ("create", "update", "delete"):
+        raise InvalidArguments("'type' must be create_file, update_file or delete_file")
+    if not (path and isinstance(path, str)):
+        raise InvalidArguments("'path' is missing")
+    if kind == "delete":
+        return {"operation": {"type": "delete_file", "path": path}}
+    if kind == "create" and not diff and isinstance(content := given.get("content"), str):
+        diff = "".join(f"+{line}\n" for line in content.removesuffix("\n").split("\n"))
+    if not isinstance(diff, str) or (kind == "update" and not diff.strip()):
+        raise InvalidArguments("'diff' is missing")
+    return {"operation": {"type": f"{kind}_file", "path": path, "diff": diff}}
 
 
 def _restore_search(arguments: str) -> Json:
@@ -136,12 +141,12 @@ def _strings(description: str) -> Json:
 _TIMEOUT = {"type": "integer", "description": "How long it may run, in milliseconds."}
 
 CLIENT_TOOL_KINDS = {
-    "function": ClientToolKind("function_call", "fc", as_arguments, Streamed(ARGUMENTS, JsonArguments)),
+    "function": ClientToolKind("function_call", "fc", as_arguments, ARGUMENTS),
     "custom": ClientToolKind(
         "custom_tool_call",
         "ctc",
         _replay_custom,
-        Streamed(INPUT, CustomToolInput),
+        INPUT,
         parameters=object_schema(
             ["input"], input={"type": "string", "description": "The tool's whole input, as text."}
         ),

@@ -5,10 +5,12 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
+from itertools import chain
 from types import EllipsisType
 
 from proxy.translation.entries import ToolKey, joined
 from proxy.translation.footprint import footprint
+from proxy.translation.repair import names
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire import tools as wire
 from proxy.wire.codec import Json, encode
@@ -160,27 +162,44 @@ class AllowedTools:
         )
 
     def find(self, name: str) -> Tool | None:
-        """The tool that the model meant by a name, or None if the call is forbidden.
+        """The tool that the model meant by a name, or None if the call can go to nobody."""
+        if tool := self.offered(name):
+            return tool
+        if tool := self.withheld.get(name) or self._near(name):
+            return None if self.exclusive or tool.hosted else tool
+        # A client with tools of its own answers a call to an unknown one with an error, which the model can learn from.
+        has_own = not all(tool.hosted for tool in chain(self.tools.values(), self.withheld.values()))
+        return Tool(ToolKey("function", None, name), "", None) if has_own and not self.exclusive else None
 
-        It forgives a model that drops a namespace, or writes it with a dot.
-        """
-        if name in self.tools:
-            return self.tools[name]
-        if name in self.withheld:
-            return None if self.exclusive or self.withheld[name].hosted else self.withheld[name]
-        for spelling in (name.strip(), name.strip().removeprefix("functions.")):
-            if len(near := self._by_spelling.get(spelling, [])) == 1:
-                return near[0]
-        # The client answers a call to an unknown tool with an error, which the model can learn from.
-        return None if self.exclusive else Tool(ToolKey("function", None, name), "", None)
+    def offered(self, name: str) -> Tool | None:
+        """The tool on offer that a name stands for, whatever junk it carries."""
+        if name in self.tools or name in self.withheld:
+            return self.tools.get(name)
+        return tool if (tool := self._near(name)) and tool in self.tools.values() else None
+
+    def name_of(self, tool: Tool) -> str:
+        return next((name for name, each in self.tools.items() if each.key == tool.key), tool.usual_name)
+
+    def is_misspelt(self, name: str) -> bool:
+        return not (name in self.tools or name in self.withheld) and self._near(name) is not None
+
+    def _near(self, name: str) -> Tool | None:
+        """The one tool that the name fits with the least taken off it."""
+        for spelling in names.spellings_in(name):
+            for tools in self._by_spelling:
+                if fitting := tools.get(spelling):
+                    return fitting[0] if len(fitting) == 1 else None
+        return None
 
     @cached_property
-    def _by_spelling(self) -> dict[str, list[Tool]]:
-        tools: dict[str, list[Tool]] = {}
-        for offered, tool in self.tools.items():
-            for spelling in {offered, tool.key.name, f"{tool.key.namespace}.{tool.key.name}"}:
-                tools.setdefault(spelling, []).append(tool)
-        return tools
+    def _by_spelling(self) -> list[dict[str, list[Tool]]]:
+        """For the tools on offer, and then for those withheld."""
+        tables: list[dict[str, list[Tool]]] = [{}, {}]
+        for table, tools in zip(tables, (self.tools, self.withheld), strict=True):
+            for offered, tool in tools.items():
+                for spelling in names.spellings_of(offered, tool.key):
+                    table.setdefault(spelling, []).append(tool)
+        return tables
 
     def after_a_call(self) -> "AllowedTools":
         """The same tools with no call required. The gateway has run one, and to require another would never end."""

@@ -1,104 +1,139 @@
-"""Holds the model to `tool_choice` and `text.format`, on engines that do not."""
+"""Gets an answer that stands. A reply that could not be mended is asked for once more, and then the turn fails."""
 
 import asyncio
 
 from proxy.engines.chat_request import response_format
 from proxy.engines.errors import EngineError
 from proxy.translation.chunk_assembler import ChunkAssembler
-from proxy.translation.entries import Entry, Message
+from proxy.translation.entries import Entry, Message, joined
+from proxy.translation.output import OutputBuilder
+from proxy.translation.pending_call import PendingCall
+from proxy.translation.repair.markup_reader import WrittenCall
+from proxy.translation.repair.slips import Slip
 from proxy.translation.strict_schema import find_violation
-from proxy.translation.tool_kinds import object_schema
-from proxy.translation.toolset import NO_TOOLS, AllowedTools
+from proxy.translation.toolset import NO_TOOLS, Tool
+from proxy.turn import corrections
 from proxy.turn.generator import Generator
-from proxy.wire.chat import CallDelta, FunctionDelta
 from proxy.wire.codec import Json, encode, parse_leniently
 from proxy.wire.errors import ApiError
-from proxy.wire.request import TextFormat
 
-
-def first_response_format(text_format: TextFormat | None, allowed: AllowedTools) -> Json | None:
-    """The `response_format` of an answer's first generation.
-
-    Under a schema, engines stop parsing tool calls. So with tools the model first chooses freely, and is held to the
-    format only once it has chosen to answer.
-    """
-    return None if allowed.tools else response_format(text_format)
+_MOST_WRONG_CALLS = 4
+"""Each wrong call of a reply costs a generation, so a reply with more fails at once."""
+_QUOTED_ARGUMENTS = 16_000
 
 
 class ConstraintEnforcer:
-    """Gets one answer that honours `tool_choice` and `text.format`, by asking again when a reply does not."""
+    """Gets one answer that honours `tool_choice`, `text.format` and the tools' schemas, and is not empty."""
 
-    def __init__(self, generator: Generator, allowed: AllowedTools) -> None:
+    def __init__(self, generator: Generator) -> None:
         self._generator = generator
-        self._allowed = allowed
-        self._text_format = generator.prompt.plan.prompt.text_format
-        self._first_format = first_response_format(self._text_format, allowed)
+        self._prompt = prompt = generator.prompt
+        self._allowed = prompt.allowed_tools()
+        self._text_format = prompt.plan.prompt.text_format
+        self._first_format, self._first_notes = prompt.first_format(self._allowed)
         self._deferred_format = None if self._first_format else response_format(self._text_format)
 
     async def answer(self) -> ChunkAssembler:
         """Returns the reply that stands, with its items closed."""
-        allowed, deferred = self._allowed, self._deferred_format is not None
-        reply = await self._generator.generate(allowed, self._first_format, draft=allowed.required or deferred)
-        if reply.is_text and allowed.required:
-            reply = await self._require_call(reply)
-        elif reply.is_text and reply.calls.made and not reply.text.strip():
-            reply = await self._require_allowed_tool(reply)
-        if reply.is_text and deferred and not reply.refused:
+        allowed, draft = self._allowed, self._allowed.required or self._deferred_format is not None
+        reply = await self._generator.generate(allowed, self._first_format, draft=draft, suffix=self._first_notes)
+        if (slip := self._slip_in(reply)) and self._may_ask_again(reply, slip):
+            note = corrections.note_for(slip, allowed)
+            suffix = [*self._discard(reply), Message("user", [note]), *self._first_notes]
+            if allowed.required:
+                reply = await self._ask_for_call(allowed.tools, note, self._generator.output)
+            else:
+                reply = await self._generator.generate(allowed, self._first_format, draft=draft, suffix=suffix)
+            if slip := self._slip_in(reply, is_second=True):
+                raise corrections.failure_for(slip)
+        if reply.calls.accepted:
+            await self._correct_calls(reply)
+        elif allowed.required:
+            reply.drop_draft()  # The token limit cut it off, so it is the start of a call in some markup.
+        elif reply.is_text and self._deferred_format and not reply.refused:
             reply = await self._require_format(reply)
         reply.close()
         if reply.is_text and not reply.refused:
             await self._check_strict_schema(reply.text)
         return reply
 
-    async def _retry(
-        self, discarded: ChunkAssembler, allowed: AllowedTools, suffix: list[Entry], form: Json | None, *, draft: bool
-    ) -> ChunkAssembler:
-        if self._generator.prompt.is_out_of_tokens:
-            discarded.run_out_of_tokens()
-            return discarded
-        discarded.drop_draft()
-        discarded.close()
-        return await self._generator.generate(allowed, form, draft=draft, suffix=suffix)
+    def _slip_in(self, reply: ChunkAssembler, *, is_second: bool = False) -> Slip | None:
+        """What keeps the reply as a whole from standing, if anything does."""
+        if not reply.is_text:
+            return None
+        if self._allowed.required:
+            return Slip.MISSING_CALL
+        if reply.has_unreadable_call:
+            return Slip.UNREADABLE_CALL
+        if reply.calls.made and not (self._allowed.exclusive or self._allowed.withheld):
+            return Slip.UNKNOWN_TOOL
+        if reply.text or reply.refused:
+            return None
+        if reply.calls.made:
+            # The API ignores calls past `max_tool_calls`, so those alone never fail a turn.
+            return None if is_second and not self._allowed.exclusive else Slip.FORBIDDEN_CALL
+        # A user may ask for silence, and a caller's `stop` may end an answer before its first word.
+        is_due = is_second or reply.has_reasoning or self._generator.follows_tool_result
+        return Slip.NO_ANSWER if is_due and not self._prompt.plan.prompt.fields.get("stop") else None
 
-    async def _require_call(self, discarded: ChunkAssembler) -> ChunkAssembler:
-        """Engines that ignore `tool_choice` mostly obey a response schema, so the call is asked for as one."""
-        allowed = self._allowed
-        ask, schema = _call_as_json(allowed)
-        suffix: list[Entry] = [Message("user", [ask])]
-        form = {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
+    def _may_ask_again(self, reply: ChunkAssembler, slip: Slip | None = None) -> bool:
+        """Counts the slip, unless `max_output_tokens` leaves no room. Then the reply counts as cut off."""
+        if self._prompt.is_out_of_tokens or reply.incomplete_reason:
+            reply.run_out_of_tokens()
+            return False
+        if slip:
+            self._generator.count([slip])
+        return True
+
+    def _discard(self, reply: ChunkAssembler) -> list[Entry]:
+        """Closes a reply that another follows, and returns what the next prompt shows of it."""
+        reply.drop_draft()
+        reply.close(is_last=False)
+        return [Message("assistant", [reply.text])] if reply.text else []
+
+    async def _ask_for_call(self, tools: dict[str, Tool], note: str, output: OutputBuilder) -> ChunkAssembler:
+        """Engines that let a wrong call through mostly obey a response schema, so the call is asked for as one."""
+        ask, form = corrections.call_as_json(tools)
+        suffix = [Message("user", [joined([note, ask])])]
         try:
-            reply = await self._retry(discarded, allowed, suffix, form, draft=True)
+            reply = await self._generator.generate(self._allowed, form, draft=True, suffix=suffix, output=output)
         except EngineError as error:
             if error.code != "engine_refused" or error.after_output:
                 raise
-            # The engine's grammar cannot take the tool's schema.
-            reply = await self._generator.generate(allowed, {"type": "json_object"}, draft=True, suffix=suffix)
-        if reply.is_text:
-            if (call := _call_in(reply.text, allowed)) is None:
-                raise _tool_choice_ignored("made none of the calls that it requires")
+            form = {"type": "json_object"}  # The engine's grammar cannot take the tool's schema.
+            reply = await self._generator.generate(self._allowed, form, draft=True, suffix=suffix, output=output)
+        if reply.is_text and (call := _call_in(reply.text, tools)):
             reply.drop_draft()
-            reply.calls.feed(CallDelta(index=-1, function=call))
+            reply.calls.add_written([call])
+            reply.calls.end(cut_off=False)
         return reply
 
-    async def _require_allowed_tool(self, discarded: ChunkAssembler) -> ChunkAssembler:
-        """The reply had nothing but calls that the request forbids."""
-        allowed = self._allowed
-        ask = "No tool can be called now. Answer in words."
-        if allowed.tools:
-            ask = f"The only tools that you may call now are: {', '.join(allowed.tools)}."
-        draft = self._deferred_format is not None
-        reply = await self._retry(discarded, allowed, [Message("user", [ask])], self._first_format, draft=draft)
-        if allowed.exclusive and reply.is_text and not reply.text.strip():
-            raise _tool_choice_ignored("only made calls that it forbids")
-        return reply
+    async def _correct_calls(self, reply: ChunkAssembler) -> None:
+        """Has the model make each wrong call again. The right ones beside it stand."""
+        wrong = [call for call in reply.calls.accepted if await _has_fault(call)]
+        for call in wrong:
+            if not self._may_ask_again(reply, Slip.INVALID_ARGUMENTS):
+                return
+            if len(wrong) > _MOST_WRONG_CALLS:
+                raise corrections.failure_for(Slip.INVALID_ARGUMENTS, call.fault or "")
+            name = self._allowed.name_of(call.tool)
+            note = corrections.note_for(Slip.INVALID_ARGUMENTS, self._allowed, call.fault or "")
+            note += f" You wrote: {call.written.arguments[:_QUOTED_ARGUMENTS]}"
+            again = await self._ask_for_call({name: call.tool}, note, OutputBuilder.discarded())
+            right = _successor(call, again.calls.accepted, reply.calls.accepted)
+            if right and not await _has_fault(right) and right.arguments:
+                reply.calls.replace(call, right)
+            elif again.incomplete_reason:
+                reply.run_out_of_tokens()
+            else:
+                raise corrections.failure_for(Slip.INVALID_ARGUMENTS, (right or call).fault or "")
 
     async def _require_format(self, draft: ChunkAssembler) -> ChunkAssembler:
-        ask = "Now give your final answer as JSON and nothing else."
-        # An engine's grammar shapes the tokens, but the model is never shown the schema.
-        if self._text_format and (schema := self._text_format.json_schema):
-            ask += f" It must match this schema: {encode(schema).decode()}"
-        said: list[Entry] = [Message("assistant", [draft.text])] if draft.text.strip() else []
-        return await self._retry(draft, NO_TOOLS, [*said, Message("user", [ask])], self._deferred_format, draft=False)
+        if not self._may_ask_again(draft):
+            return draft
+        ask = Message("user", ["Now give your final answer as JSON and nothing else."])
+        suffix = [*self._discard(draft), ask, *self._prompt.schema_notes()]
+        return await self._generator.generate(NO_TOOLS, self._deferred_format, draft=False, suffix=suffix)
 
     async def _check_strict_schema(self, text: str) -> None:
         form = self._text_format
@@ -108,22 +143,30 @@ class ConstraintEnforcer:
             raise ApiError(502, "format_not_honoured", f"The engine's answer ignores 'text.format': {reason}.")
 
 
-def _call_as_json(allowed: AllowedTools) -> tuple[str, Json]:
-    """What to ask of the model, and the schema of what it should say."""
-    (name, tool), *others = allowed.tools.items()
-    if not others:
-        return f"Call the tool {name} now: give its arguments as a JSON object and nothing else.", tool.schema
-    schema = object_schema(["name", "arguments"], name={"enum": list(allowed.tools)}, arguments={"type": "object"})
-    return 'Call one of the tools now: give {"name": ..., "arguments": {...}} as JSON and nothing else.', schema
+async def _has_fault(call: PendingCall) -> bool:
+    """Checks a strict tool's arguments in full, if the quick check could not vouch for them."""
+    if call.tool.strict and call.arguments and not call.arguments.is_valid:
+        call.fault = await asyncio.to_thread(find_violation, call.arguments.text, call.tool.schema)
+    return call.fault is not None
 
 
-def _call_in(text: str, allowed: AllowedTools) -> FunctionDelta | None:
-    if not isinstance(said := parse_leniently(text), dict):
+def _successor(wrong: PendingCall, again: list[PendingCall], first: list[PendingCall]) -> PendingCall | None:
+    """The call that takes a wrong one's place. A model that is asked again may repeat the calls that stand, too."""
+    standing = [
+        (call.tool.key, parse_leniently(call.arguments.text)) for call in first if call.arguments and not call.fault
+    ]
+    new = [
+        call
+        for call in again
+        if (call.tool.key, call.arguments and parse_leniently(call.arguments.text)) not in standing
+    ]
+    return next((call for call in new if call.tool.key == wrong.tool.key), next(iter(new or again), None))
+
+
+def _call_in(text: str, tools: dict[str, Tool]) -> WrittenCall | None:
+    said: Json | None = parse_leniently(text)
+    if not isinstance(said, dict):
         return None
-    if str(said.get("name")) in allowed.tools and isinstance(said.get("arguments"), dict):
-        return FunctionDelta(said["name"], encode(said["arguments"]).decode())
-    return FunctionDelta(next(iter(allowed.tools)), encode(said).decode()) if len(allowed.tools) == 1 else None
-
-
-def _tool_choice_ignored(how: str) -> ApiError:
-    return ApiError(502, "tool_choice_not_honoured", f"The engine ignored 'tool_choice' twice: the model {how}.")
+    if str(said.get("name")) in tools and isinstance(said.get("arguments"), dict):
+        return WrittenCall(said["name"], encode(said["arguments"]).decode())
+    return WrittenCall(next(iter(tools)), encode(said).decode()) if len(tools) == 1 else None

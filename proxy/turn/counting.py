@@ -30,8 +30,10 @@ async def count_input_tokens(resources: TurnResources, plan: TurnPlan, ticket: T
 
 async def _count(plan: TurnPlan, generator: Generator) -> int:
     """Asks the engine's tokenizer or, if it has no route for that, generates one token and reads the usage."""
-    client, allowed = generator.client, generator.prompt.allowed_tools()
-    request = generator.prompt.request(allowed).with_fields(tool_choice=None)
+    client, request = (
+        generator.client,
+        generator.prompt.first_request().with_fields(tool_choice=None, response_format=None),
+    )
 
     async def ask_tokenizer(engine: Engine) -> int | None:
         async with asyncio.timeout(plan.settings.first_token_timeout):
@@ -42,7 +44,7 @@ async def _count(plan: TurnPlan, generator: Generator) -> int:
             return count
     one_token = request.with_fields(max_tokens=1, min_tokens=None)
     reply = await client.generate(
-        one_token, lambda: ChunkAssembler(generator.output, ReplyOptions(allowed, draft=True))
+        one_token, lambda: ChunkAssembler(generator.output, ReplyOptions(request.allowed_tools, draft=True))
     )
     if not reply.usage or reply.usage.prompt_tokens is None:
         raise ApiError(502, "engine_error", "The engine has no tokenizer route and reports no usage.")

@@ -4,7 +4,6 @@ from proxy.engines.chat_request import ChatRequest
 from proxy.tools.registry import ToolRegistry
 from proxy.translation.hosted_items import ItemRole
 from proxy.turn.compaction import summary_request
-from proxy.turn.constraints import first_response_format
 from proxy.turn.plan import TurnPlan
 from proxy.turn.prompt import PromptBuilder
 from proxy.turn.resources import TurnResources
@@ -20,8 +19,7 @@ async def last_request(resources: TurnResources, plan: TurnPlan, output: list[Js
     await show_to_model(resources, prompt, output[: _last_round_start(resources.registry, output)])
     tools = resources.registry.create(plan.tools.hosted, plan.settings)
     prompt.add_hosted_functions([function for tool in tools for function in tool.functions(prompt.transcript)])
-    allowed = prompt.allowed_tools()
-    return prompt.request(allowed, first_response_format(plan.prompt.text_format, allowed))
+    return prompt.first_request()
 
 
 def _last_round_start(registry: ToolRegistry, output: list[Json]) -> int:

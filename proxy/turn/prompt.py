@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from proxy.engines.chat_request import ChatRequest, stream_fields
+from msgspec.structs import replace
+
+from proxy.engines.chat_request import ChatRequest, response_format, stream_fields
 from proxy.translation import views
-from proxy.translation.entries import Entry
+from proxy.translation.entries import Entry, Message
 from proxy.translation.toolset import AllowedTools, Tool
-from proxy.translation.transcript import MessageStyle
 from proxy.turn.copies import forgets_reasoning
 from proxy.turn.plan import TurnPlan
-from proxy.wire.codec import Json
+from proxy.wire.codec import Json, encode
 
 
 class PromptBuilder:
@@ -31,7 +32,7 @@ class PromptBuilder:
         """Adds the functions of the turn's hosted tools to those of the client."""
         self._toolset = self._toolset.with_hosted(functions)
         if self._toolset.renames:
-            self.style = MessageStyle(self._toolset.renames, self.style.reshape)
+            self.style = replace(self.style, renames=self._toolset.renames)
 
     def extend(self, entries: Sequence[Entry], *, hosted_calls: int = 0) -> None:
         """Adds to the history. `hosted_calls` is how many calls that the gateway ran are among the entries."""
@@ -65,9 +66,28 @@ class PromptBuilder:
             allowed = allowed.without_hosted()
         return allowed
 
-    def request(
-        self, allowed: AllowedTools, response_format: Json | None = None, suffix: Sequence[Entry] = ()
-    ) -> ChatRequest:
+    def first_format(self, allowed: AllowedTools) -> tuple[Json | None, list[Entry]]:
+        """The `response_format` of an answer's first generation, and the notes that end its prompt.
+
+        Under a schema, engines stop parsing tool calls. So with tools the model first chooses freely, and is held to
+        the format only once it has chosen to answer.
+        """
+        return (None, []) if allowed.tools else (response_format(self.plan.prompt.text_format), self.schema_notes())
+
+    def schema_notes(self) -> list[Entry]:
+        """Shows the model the response schema. An engine gives it only to the grammar, which reads no description."""
+        form = self.plan.prompt.text_format
+        if not (form and form.type == "json_schema"):
+            return []
+        note = f"Answer with JSON that matches this schema: {encode(form.json_schema).decode()}"
+        return [Message("user", [form.description, note] if form.description else [note])]
+
+    def first_request(self) -> ChatRequest:
+        """The chat request with which an answer to the history as it stands begins."""
+        allowed = self.allowed_tools()
+        return self.request(allowed, *self.first_format(allowed))
+
+    def request(self, allowed: AllowedTools, form: Json | None = None, suffix: Sequence[Entry] = ()) -> ChatRequest:
         """The chat request for the history as it stands. `suffix` ends this one prompt, and is not kept."""
         options = self.plan.options
         view = views.without_earlier_reasoning if forgets_reasoning(options) else views.in_style
@@ -75,8 +95,8 @@ class PromptBuilder:
         fields = self.plan.prompt.fields | stream_fields(stream=self._stream)
         if self._tokens_left is not None:
             fields["max_tokens"] = max(self._tokens_left, 1)
-        if response_format:
-            fields["response_format"] = response_format
+        if form:
+            fields["response_format"] = form
         elif allowed.required:
             fields["tool_choice"] = "required"
         if allowed.tools and options.parallel_tool_calls is not None:

@@ -136,10 +136,12 @@ class ToolLoop:
         """
         if reply.incomplete_reason or not self._tools:
             return [], False
-        hosted = [(function, call) for function, call in reply.calls.accepted if function.hosted]
+        hosted = [
+            (call.tool, call.arguments.text) for call in reply.calls.accepted if call.tool.hosted and call.arguments
+        ]
         started = [
-            self._tool_of[function.key].start(self._output, function, call.arguments)
-            for function, call in hosted[: self._prompt.hosted_calls_left]
+            self._tool_of[function.key].start(self._output, function, arguments)
+            for function, arguments in hosted[: self._prompt.hosted_calls_left]
         ]
         needs_client = None in started or len(hosted) < len(reply.calls.accepted)
         return [execution for execution in started if execution], needs_client
@@ -183,7 +185,7 @@ class ToolLoop:
             if self._first_generated is None:
                 self._first_generated = start
             try:
-                reply = await ConstraintEnforcer(self._generator, prompt.allowed_tools()).answer()
+                reply = await ConstraintEnforcer(self._generator).answer()
                 break
             except EngineError as error:
                 if not (managed and error.is_overflow and len(items) == start and compaction.can_shrink(prompt)):

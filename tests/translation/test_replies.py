@@ -6,7 +6,8 @@ import tracemalloc
 
 import pytest
 
-from proxy.translation.filters import CustomToolInput, JsonFenceStripper, ThinkTagSplitter
+from proxy.translation.repair.json_fence import JsonFenceStripper
+from proxy.translation.repair.reasoning_splitter import ReasoningSplitter
 from proxy.wire.chat import MalformedReply
 from tests.support.client import WEATHER
 from tests.support.engine import call, sse, thought
@@ -30,9 +31,9 @@ def named(name, **more):
 REPLIES = {
     "text then a stop": (["a", "b"], ["final_answer ab"]),
     "text then a call": (["a", call("weather")], ["commentary a", "weather {}"]),
-    "text after a call": ([call("weather"), "a"], ["weather {}", "commentary a"]),
+    "text after a call": ([call("weather"), "a"], ["commentary a", "weather {}"]),
     "whitespace beside a call": (["\n\n", call("weather"), "\n"], ["weather {}"]),
-    "leading whitespace": (["\n", " a"], ["final_answer \n a"]),
+    "blank lines before the answer": (["\n", " \n", " a\n"], ["final_answer  a\n"]),
     "nothing at all": ([{"role": "assistant", "content": None}], []),
     "both reasoning names": ([{"reasoning": "a", "reasoning_content": "a"}, "b"], ["thinks a", "final_answer b"]),
     "reasoning and text in one delta": ([thought("a") | {"content": "b"}], ["thinks a", "final_answer b"]),
@@ -57,11 +58,15 @@ REPLIES = {
         ["weather {}", 'weather {"a":2}'],
     ),
     "whole calls with no id": ([call("weather", "{}", None)] * 2, ["weather {}"] * 2),
-    "two calls with one id": ([call("weather"), call("weather", '{"a":2}')], ["weather {}", 'weather {"a":2}']),
+    "two calls with one id": (
+        [call("weather", {"a": 1}), call("weather", {"a": 2})],
+        ['weather {"a": 1}', 'weather {"a": 2}'],
+    ),
     "a whole call repeated": ([call("weather")] * 2, ["weather {}"]),
     "whitespace after whole arguments": ([call("weather"), call("weather", "\n")], ["weather {}\n"]),
     "an unknown tool, for the client to refuse": ([call("launch")], ["launch {}"]),
-    "broken arguments, for the client to refuse": ([call("weather", "{city")], ["weather {city"]),
+    "a second closer is text": ([" <think>a < b</think>c</think>"], ["thinks a < b", "final_answer c</think>"]),
+    "a block that is never closed": (["<think>a</th"], ["thinks a</th"]),
 }
 
 
@@ -128,7 +133,7 @@ def test_what_is_no_whole_answer_fails(data):
         (["a", call("weather"), call("weather", '{"a', "2", 1)], "length", ["completed", "completed", "incomplete"]),
         ([call("weather", "")], "length", ["incomplete"]),
         ([call("run", '{"input":"rm -r build/')], "length", ["incomplete"]),
-        ([call("run", '{"input":"rm -r build/')], "stop", ["incomplete"]),
+        ([call("run", '{"input":"rm -r build/')], "stop", []),
         ([call("shell", '{"commands":["rm -r build/')], "length", []),
     ],
 )
@@ -137,59 +142,30 @@ def test_only_what_was_cut_off_is_incomplete(steps, finish, statuses):
     assert [item["status"] for item in items] == statuses
 
 
-def through(new_filter, pieces):
-    """What a filter gives out in all: its text, or for think tags its reasoning and its text."""
-    stage = new_filter()
-    given = [*map(stage.feed, pieces), stage.end()]
-    return tuple(map("".join, zip(*given, strict=True))) if new_filter is ThinkTagSplitter else "".join(given)
+def without_fence(pieces):
+    stripper = JsonFenceStripper()
+    return "".join([*map(stripper.feed, pieces), stripper.end()])
 
 
 @pytest.mark.parametrize(
-    ("new_filter", "text", "expected"),
-    [
-        (ThinkTagSplitter, " <think>a < b</think>c</think>", ("a < b", "c</think>")),
-        (ThinkTagSplitter, "<think>never closed</th", ("never closed</th", "")),
-        (ThinkTagSplitter, "<thinking>", ("", "<thinking>")),
-        (JsonFenceStripper, '```json\n{"a": "```"}\n```\n', '{"a": "```"}'),
-        (JsonFenceStripper, "```\n[1]```", "[1]"),
-        (JsonFenceStripper, ' {"a": 1}\n', ' {"a": 1}\n'),
-        (CustomToolInput, json.dumps({"input": 'é😀 "a"\n\\n'}), 'é😀 "a"\n\\n'),
-        (CustomToolInput, '{"input": "a", "why": "b"}', "a"),
-        (CustomToolInput, '{"why": "b", "input": "a"}', "a"),
-        (CustomToolInput, '{"patch": "a"}', "a"),
-        (CustomToolInput, '{"input": "raw\nline \\d \\ud83d"}', "raw\nline \\d \ufffd"),
-        (CustomToolInput, '{"input": "say "hi" now"}', 'say "hi" now'),
-        (CustomToolInput, "*** Begin Patch", "*** Begin Patch"),
-    ],
+    ("text", "expected"),
+    [('```json\n{"a": "```"}\n```\n', '{"a": "```"}'), ("```\n[1]```", "[1]"), (' {"a": 1}\n', ' {"a": 1}\n')],
 )
-def test_filters(new_filter, text, expected):
-    assert through(new_filter, [text]) == through(new_filter, text) == expected
+def test_a_fence_around_json_is_removed(text, expected):
+    assert without_fence([text]) == without_fence(text) == expected
 
 
-@pytest.mark.parametrize(
-    ("new_filter", "openings", "words"),
-    [
-        (ThinkTagSplitter, ["", "<think>"], ["<think>", "</think>", "<", "</", "think>", " ", "\n", "a"]),
-        (JsonFenceStripper, ["", "```", "```json"], ["```", "`", "json", "j", " ", "\n", "{", "}"]),
-        (
-            CustomToolInput,
-            ['{"input":"', "{"],
-            ["\\ud83d", "\\ude00", "\\u00e9", "\\u", "\\", "\\n", '"', "}", "a", "😀"],
-        ),
-    ],
-    ids=["think tags", "fence", "bare input"],
-)
-def test_filters_do_not_depend_on_how_text_is_cut(new_filter, openings, words):
-    rng = random.Random(0)
+def test_a_fence_is_found_however_the_text_is_cut():
+    rng, words = random.Random(0), ["```", "`", "json", "j", " ", "\n", "{", "}"]
     for _ in range(2000):
-        text = rng.choice(openings) + "".join(rng.choices(words, k=rng.randrange(1, 9)))
-        assert through(new_filter, cut_at_random(text, rng)) == through(new_filter, [text]), text
+        text = rng.choice(["", "```", "```json"]) + "".join(rng.choices(words, k=rng.randrange(1, 9)))
+        assert without_fence(cut_at_random(text, rng)) == without_fence([text]), text
 
 
 @pytest.mark.parametrize(
     ("new_filter", "opening"),
     [
-        (ThinkTagSplitter, ""),
+        (lambda: ReasoningSplitter(lambda *_: False), ""),
         (JsonFenceStripper, ""),
         (JsonFenceStripper, "```json"),
         (JsonFenceStripper, "```json\n{"),
@@ -205,11 +181,3 @@ def test_a_blank_does_not_copy_the_blanks_before_it(new_filter, opening):
     finally:
         tracemalloc.stop()
     assert allocated < len(blanks) / 2
-
-
-def test_any_text_survives_as_a_custom_tools_input():
-    rng = random.Random(0)
-    for _ in range(500):
-        text = "".join(rng.choices('"\\/\n\t\0 {}:,un0é東😀\u2028', k=rng.randrange(20)))
-        arguments = json.dumps({"input": text}, ensure_ascii=rng.random() < 0.5)
-        assert through(CustomToolInput, cut_at_random(arguments, rng)) == text

@@ -94,15 +94,12 @@ def test_a_call_is_replayed_as_the_model_made_it(kind, arguments):
     [
         ("shell", {"commands": "ls", "timeout_ms": "soon"}, {"commands": ["ls"], "timeout_ms": None}),
         ("shell", {"command": ["echo", "a b"]}, {"commands": ["echo 'a b'"]}),
-        ("shell", '{"commands": ["rm', {"commands": []}),
         (
             "local_shell",
             {"command": "ls | wc", "env": {"N": 1}},
             {"command": ["sh", "-c", "ls | wc"], "env": {"N": "1"}},
         ),
         ("apply_patch", {"operation": {"type": "create", "path": "a", "diff": "+a"}}, {"type": "create_file"}),
-        ("apply_patch", {"type": "erase", "path": "a"}, {"type": "update_file", "diff": ""}),
-        ("apply_patch", "[]", {"type": "update_file", "path": ""}),
     ],
 )
 def test_an_imperfect_call_reaches_the_client_in_a_valid_form(kind, arguments, expected):

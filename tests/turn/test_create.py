@@ -136,7 +136,7 @@ async def test_a_token_leaves_before_the_next_is_made(gateway, engine):
     ids=["end of file", "reset", "error event", "abort"],
 )
 async def test_an_engine_that_dies_midway_fails_the_turn(gateway, engine, death):
-    engine.will(Answer(["Half", call("weather", '{"ci'), PADDING, *death], finish=None))
+    engine.will(Answer(["Half", call("weather", '{"city": "' + "long " * 99), PADDING, *death], finish=None))
     events = await gateway.all_events(input="a", tools=[WEATHER])
     failed, error = final_response(events), events[-2]
     assert (failed["status"], items_of(failed, "function_call")[0]["status"]) == ("failed", "incomplete")

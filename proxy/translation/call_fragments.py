@@ -1,0 +1,106 @@
+"""Sorts the deltas of a generation's tool calls into calls, however oddly an engine cuts and labels them."""
+
+from itertools import pairwise
+
+from msgspec import Struct
+
+from proxy.translation.object_tracker import ObjectTracker
+from proxy.translation.repair.json_mender import parse
+from proxy.wire.chat import CallDelta
+from proxy.wire.codec import is_object
+from proxy.wire.ids import new_call_id
+
+_LONGEST_ID = 64
+
+
+class ModelCall(Struct, eq=False):
+    """One call as the model has written it so far."""
+
+    call_id: str
+    name: str = ""
+    fragments: list[str] = []
+    size: int = 0
+    is_odd: bool = False
+    """Its fragments did not simply follow one another."""
+    is_from_text: bool = False
+    is_decided: bool = False
+    """The name is whole, and the call has been accepted or dropped."""
+    _is_cumulative: bool = False
+    _tracker: ObjectTracker | None = None
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.fragments)
+
+    def has_whole_arguments(self) -> bool:
+        self._tracker = self._tracker or ObjectTracker(self.fragments)
+        return self._tracker.is_whole()
+
+    def add(self, fragment: str) -> str:
+        """Takes a fragment of the arguments, and returns what it adds to them."""
+        if self._is_cumulative:
+            fragment = fragment[self.size :]
+        elif self.size == 2 and self.arguments == "{}" and fragment.lstrip().startswith("{"):
+            self._replace([])
+        self.fragments.append(fragment)
+        self.size += len(fragment)
+        return fragment
+
+    def notice_repeats(self) -> None:
+        """Sees whether each fragment, or the last, has repeated all before it."""
+        if len(self.fragments) < 2 or is_object(self.arguments):
+            return
+        *earlier, last = self.fragments
+        if all(later.startswith(each) for each, later in pairwise(self.fragments)):
+            self._replace([last])
+            self._is_cumulative = True
+        elif last.startswith("".join(earlier)):
+            self._replace([last])
+
+    def _replace(self, fragments: list[str]) -> None:
+        self.fragments, self.size, self._tracker, self.is_odd = fragments, sum(map(len, fragments)), None, True
+
+
+class CallSorter:
+    """Finds the call that each delta belongs to."""
+
+    def __init__(self) -> None:
+        self.calls: list[ModelCall] = []
+        self._by_id: dict[tuple[int | None, str], ModelCall] = {}
+        self._by_index: dict[int | None, ModelCall] = {}
+        self._ids: set[str] = set()
+
+    def call_for(self, delta: CallDelta, name: str, fragment: str) -> ModelCall | None:
+        """The call that a delta continues or starts, or None if it only repeats a call that is whole."""
+        call = self._by_id.get((delta.index, delta.id)) if delta.id else self._by_index.get(delta.index)
+        if call is None:
+            call = self._relabelled(delta, name, fragment)
+        elif name and fragment.startswith("{") and call.has_whole_arguments():
+            # Some engines give every call the same id and index, and some end by repeating a call whole.
+            is_same = bool(delta.id) and name == call.name
+            if is_same and parse(fragment) == parse(call.arguments):
+                call.is_odd = True
+                return None
+            call = call if is_same and call.arguments == "{}" else None
+        call = call or self._start(delta.id)
+        if delta.id:
+            self._by_id[delta.index, delta.id] = self._by_id[None, delta.id] = call
+        self._by_index[delta.index] = self._by_index[None] = call
+        return call
+
+    def _relabelled(self, delta: CallDelta, name: str, fragment: str) -> ModelCall | None:
+        """The call that a delta with a new id continues. Some engines make up an id for each."""
+        call = self._by_index.get(delta.index)
+        if call is None or (name and name != call.name):
+            return None
+        if name and (call.has_whole_arguments() or not fragment or (is_object(fragment) and not call.size)):
+            return None
+        call.is_odd = True
+        return call
+
+    def _start(self, call_id: str | None) -> ModelCall:
+        if not call_id or call_id in self._ids or len(call_id) > _LONGEST_ID:
+            call_id = new_call_id()
+        self._ids.add(call_id)
+        self.calls.append(call := ModelCall(call_id))
+        return call

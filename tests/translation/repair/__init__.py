@@ -1,0 +1,1 @@
+"""Models that slip, with no server."""
