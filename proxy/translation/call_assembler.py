@@ -57,7 +57,8 @@ class CallAssembler:
         if not (is_streamed and (pending := self._pending.get(call))):
             return
         if pending.item:
-            pending.stream(added)
+            if not pending.arguments:  # Otherwise it opened whole, and this can only be a repeat.
+                pending.stream(added)
         elif pending.has_run_long():
             self._text.close("commentary")
             # A client runs calls in the order of their items, so one that is held must not be overtaken.

@@ -11,6 +11,8 @@ from proxy.wire.codec import is_object
 from proxy.wire.ids import new_call_id
 
 _LONGEST_ID = 64
+_BEFORE_A_VALUE = (":", "[", ",")
+_SURELY_CUMULATIVE = 4
 
 
 class ModelCall(Struct, eq=False):
@@ -46,11 +48,14 @@ class ModelCall(Struct, eq=False):
         self.size += len(fragment)
         return fragment
 
-    def notice_repeats(self) -> None:
+    def notice_repeats(self, *, is_over: bool) -> None:
         """Sees whether each fragment, or the last, has repeated all before it."""
         if len(self.fragments) < 2 or is_object(self.arguments):
             return
         *earlier, last = self.fragments
+        # Where a value is due, a fragment that starts like the whole may be an object inside it.
+        if not is_over and "".join(earlier).rstrip().endswith(_BEFORE_A_VALUE) and len(earlier) < _SURELY_CUMULATIVE:
+            return
         if all(later.startswith(each) for each, later in pairwise(self.fragments)):
             self._replace([last])
             self._is_cumulative = True
@@ -75,7 +80,7 @@ class CallSorter:
         call = self._by_id.get((delta.index, delta.id)) if delta.id else self._by_index.get(delta.index)
         if call is None:
             call = self._relabelled(delta, name, fragment)
-        elif name and fragment.startswith("{") and call.has_whole_arguments():
+        elif name and (name != call.name or fragment.startswith("{")) and call.has_whole_arguments():
             # Some engines give every call the same id and index, and some end by repeating a call whole.
             is_same = bool(delta.id) and name == call.name
             if is_same and parse(fragment) == parse(call.arguments):
@@ -93,7 +98,9 @@ class CallSorter:
         call = self._by_index.get(delta.index)
         if call is None or (name and name != call.name):
             return None
-        if name and (call.has_whole_arguments() or not fragment or (is_object(fragment) and not call.size)):
+        if (name or not fragment) and call.has_whole_arguments():
+            return None
+        if name and not call.size and (not fragment or is_object(fragment)):  # The earlier call takes no arguments.
             return None
         call.is_odd = True
         return call

@@ -38,7 +38,7 @@ class PendingCall:
         written = self.written
         if not self._may_stream or written.size < LONG_ARGUMENTS:
             return False
-        written.notice_repeats()
+        written.notice_repeats(is_over=False)
         self._may_stream = written.size < LONG_ARGUMENTS
         return not (self._may_stream or written.has_whole_arguments()) and self._reader.can_stream(written.arguments)
 
@@ -57,7 +57,7 @@ class PendingCall:
 
     def read(self, *, may_be_cut: bool = False) -> None:
         """Reads the arguments once the reply has ended. Those that the token limit has cut are left unread."""
-        self.written.notice_repeats()
+        self.written.notice_repeats(is_over=True)
         written = self.written.arguments
         if may_be_cut and not is_object(written):
             return

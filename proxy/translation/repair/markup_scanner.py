@@ -23,6 +23,7 @@ _MARKS = Tags([*CALL_OPENERS, *SELF_OPENERS, "</tool_call>"])
 _OPENER = Tags([*CALL_OPENERS, *SELF_OPENERS]).pattern
 _CLOSERS = Tags(CALL_CLOSERS)
 _ARGUMENTS_BEGIN = re.compile(r"""\{\s*(?:["']|\w+:)|<\W?(?:DSML|param|arg_key)""")
+_DECLARATION = re.compile(r'"description":\s*"[^"]*",\s*"parameters"')
 _WORDS = re.compile(r"\w \w+ \w")
 _BARE_STARTS = Tags(
     f"{fence}{bracket}{{{member}"
@@ -163,7 +164,7 @@ class MarkupScanner:
             has_arguments = any(f'"{key}"' in held for key in ARGUMENT_KEYS)
             return has_arguments and container_end(held, skip_wrappers(held)) is None
         if held.rstrip().endswith(CALL_CLOSERS):
-            return not self._is_repeated(held)
+            return not (_DECLARATION.search(held) or self._is_repeated(held))
         if _CLOSERS.pattern.search(held):  # Prose follows it.
             return False
         return cut_off or (not introduces("".join(self._passed)) and _ARGUMENTS_BEGIN.search(held) is not None)

@@ -200,6 +200,25 @@ def test_a_short_call_is_not_overtaken_by_a_long_one():
     assert (unfinished.calls, unfinished.opened_early) == (reply.calls, [])
 
 
+def test_a_call_that_opened_whole_takes_no_repeat():
+    second = [call("lookup", f'{{"q":"{LONG}', "2", 1), more_arguments('{"q":"tern"}'), more_arguments('"}', 1)]
+    assert Reply([call("lookup", '{"q":"tern"}'), *second]).calls == [TERN, ("lookup", {"q": LONG})]
+
+
+def test_an_inner_object_that_starts_like_the_whole_is_no_repeat():
+    assert Reply(fragments(['{"x":', f'{{"x":"{LONG}', '"}}'])).calls == [("lookup", {"x": {"x": LONG}})]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [[call("clock", "", None)], [more_arguments("", id="2"), call("clock", "", None)]],
+    ids=["only a name", "an id, and then a name"],
+)
+def test_a_second_call_at_the_same_index(head):
+    reply = Reply([call(*TERN), *head, more_arguments("{}")], tools=[LOOKUP, function("clock")])
+    assert reply.calls == [TERN, ("clock", {})]
+
+
 def any_value(rng, depth=0):
     text = "".join(
         rng.choices(["{}", '{"q":', '"', "\\", "\n", "é😀", "7", ",", "]", "<tool_call>", LONG], k=rng.randrange(4))

@@ -42,7 +42,8 @@ TAGGED = {
     f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "deepseek v3.1": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>lookup<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",
-    "deepseek v3.2": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="lookup">\n<｜DSML｜parameter name="q" string="true">'
+    "deepseek v3.2": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="lookup">\n'
+    '<｜DSML｜parameter name="q" string="true">'
     "tern</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
     "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.lookup:0<|tool_call_argument_begin|>"
     f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
@@ -50,7 +51,8 @@ TAGGED = {
     "mistral, older": f"[TOOL_CALLS] [{JSON}]",
     "gemma": '<|tool_call>call:lookup{q:<|"|>tern<|"|>}<tool_call|>',
     "harmony": f"<|channel|>commentary to=functions.lookup <|constrain|>json<|message|>{ARGUMENTS}<|call|>",
-    "harmony, recipient first": f"<|start|>assistant to=functions.lookup<|channel|>commentary json<|message|>{ARGUMENTS}",
+    "harmony, recipient first": "<|start|>assistant to=functions.lookup<|channel|>commentary json<|message|>"
+    + ARGUMENTS,
 }
 BARE = {
     "json": JSON,
@@ -154,6 +156,7 @@ def test_markup_for_a_tool_that_is_not_on_offer_stays_text(markup):
         "<function=lookup> opens a call to it.",
         'The form:\n<tool_call>{"name": "lookup", "arguments": {...}}\nand so on.',
         '<tool_call>{"name": "lookup", "arguments": {...}}</tool_call>\nThat is the form.',
+        '<tools>\n{"name": "lookup", "description": "Finds a word", "parameters": {}}\n</tools>',
         "</tool_call>",
         "<tool_call>",
         "<tool_c",
