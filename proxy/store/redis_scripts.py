@@ -5,6 +5,9 @@ from importlib.resources import files
 
 type Argument = str | bytes | int
 
+_DRAGONFLY_FLAGS = b"--!df flags=allow-undeclared-keys\n"
+"""The scripts make their keys from a prefix, which Dragonfly allows only so. To Redis and Valkey it is a comment."""
+
 
 class Script:
     """A script from the folder `lua`. One that writes is run within the frame `write.lua`."""
@@ -13,6 +16,7 @@ class Script:
         self._source = _read(name)
         if writes:
             self._source = b"local function run(now)\n%b\nend\n%b" % (self._source, _read("write"))
+        self._source = _DRAGONFLY_FLAGS + self._source
         self._digest = sha1(self._source, usedforsecurity=False).hexdigest().encode()
 
     def command(self, key: str, *arguments: Argument, cached: bool = True) -> tuple[Argument, ...]:

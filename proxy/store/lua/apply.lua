@@ -19,7 +19,8 @@ local function renew(name, expires)
   end
 end
 
-local guards, writes, even_when_full = unpack(cjson.decode(ARGV[1]))
+local transaction = cjson.decode(ARGV[1])
+local guards, writes, even_when_full = transaction[1], transaction[2], transaction[3]
 
 for _, guard in ipairs(guards) do
   local state = redis.call('HGET', prefix .. guard[1], 's') or cjson.null
