@@ -1,6 +1,7 @@
 """A timeout that is cheap to push back, which a stream does at every token."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Self
 
 
@@ -8,14 +9,26 @@ class Deadline:
     """A timeout that raises TimeoutError from its `with` block.
 
     Unlike `asyncio.timeout`, it sets its timer once and looks at the real deadline only when that fires. While `paused`
-    is set, it does not run out.
+    is set, it does not run out. When it does, `wait_longer` is given the seconds waited, and may grant some more.
     """
 
-    __slots__ = ("_at", "_cancelling", "_loop", "_passed", "_task", "_timer", "_timer_at", "paused", "seconds")
+    __slots__ = (
+        "_at",
+        "_cancelling",
+        "_loop",
+        "_passed",
+        "_task",
+        "_timer",
+        "_timer_at",
+        "paused",
+        "seconds",
+        "wait_longer",
+    )
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.paused = False
+        self.wait_longer: Callable[[float], float] | None = None
         self._passed = False
 
     def __enter__(self) -> Self:
@@ -49,6 +62,9 @@ class Deadline:
     def _fire(self) -> None:
         if self.paused:
             self._at = self._loop.time() + self.seconds
+        elif self._at <= self._timer_at and self.wait_longer and (more := self.wait_longer(self.seconds)) > 0:
+            self._at += more
+            self.seconds += more
         if self._at > self._timer_at:
             self._set_timer()
         else:

@@ -42,39 +42,44 @@ class ChatClient(Struct):
 
     async def generate(self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler]) -> ChunkAssembler:
         """Returns the whole reply. `new_reply` makes an assembler for each attempt, since a failed one is dropped."""
+        request = quirks.number_calls(request, self.router.fleet.settings)
         return await self.router.run(self.route, partial(self._on_engine, request, new_reply))
 
     async def _on_engine(
         self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler], engine: Engine
     ) -> ChunkAssembler:
-        report = self.report
+        report, caller = self.report, self.report.caller
         report.engine = engine.name
-        if (policy := report.caller.policy) and request.fields.get("priority", 0) < policy.priority:
+        if (policy := caller.policy) and request.fields.get("priority", 0) < policy.priority:
             request = request.with_fields(priority=policy.priority)  # It was changed while the turn was queued.
-        fitted = quirks.fit(request, engine, report.caller)
+        self.last_prompt = request.prompt
+        await quirks.look_for_adapter(engine, request.fields["model"], caller)
+        negotiation = quirks.Negotiation(quirks.fit(request, engine, caller), engine, caller)
         while True:
-            reply, sent, sent_at, refused = new_reply(), fitted, perf_counter(), False
-            deadline = answer_deadline(self.router.fleet.settings, streamed=fitted.fields["stream"])
+            reply, sent, sent_at, refused = new_reply(), negotiation.request, perf_counter(), False
+            if tag := await quirks.open_reasoning_tag(engine, sent, caller):
+                reply.start_in_reasoning(tag)
+            deadline = answer_deadline(self.router.fleet.settings, streamed=sent.fields["stream"])
             try:
                 with AsEngineErrors(deadline):
-                    await self._exchange(engine, fitted, reply, deadline)
+                    await self._exchange(engine, sent, reply, deadline)
                     _end(reply)
+                negotiation.succeeded()
                 return reply
             except EngineError as error:
                 error.after_output, refused = reply.has_output, estimates.is_refusal(error) and not reply.deltas
-                if reply.has_output or not (conceded := quirks.downgrade_request(fitted, engine, error)):
+                if reply.has_output or not negotiation.concede(error):
+                    engine.excuse_repeat(error, request.prompt.encoded)
                     raise
-                fitted = conceded
             finally:
                 report.answered_at = perf_counter()
                 if reply.usage:
                     report.usage.add(reply.usage)
-                if report.caller.tokens_per_minute and not refused:
+                if caller.tokens_per_minute and not refused:
                     report.unreported_tokens += _unreported_tokens(sent, reply, report.answered_at - sent_at)
 
     async def _exchange(self, engine: Engine, request: ChatRequest, reply: ChunkAssembler, deadline: Deadline) -> None:
         report, body = self.report, request.encoded()
-        self.last_prompt = request.prompt
         report.sent_at = report.sent_at or perf_counter()
         try:
             with deadline:
@@ -84,9 +89,11 @@ class ChatClient(Struct):
                 if response.status_code != 200:
                     raise await engine.read_error(response, report.caller)
                 if _is_stream(response, asked=request.fields["stream"]):
+                    settings = self.router.fleet.settings
+                    patience = quirks.patience_for_calls(engine, settings) if request.allowed_tools.tools else None
                     try:
                         # In a task of its own, a token resumes three frames and not the twenty above this one.
-                        await asyncio.create_task(self._read_stream(response, reply, deadline))
+                        await asyncio.create_task(self._read_stream(response, reply, deadline, patience))
                     finally:
                         await close(response)
                 elif chunk := read_chunk(await read_reply(response)):
@@ -97,7 +104,13 @@ class ChatClient(Struct):
             if reply.finish_reason is None:  # Otherwise only the usage is missing.
                 raise
 
-    async def _read_stream(self, response: httpx.Response, reply: ChunkAssembler, deadline: Deadline) -> None:
+    async def _read_stream(
+        self,
+        response: httpx.Response,
+        reply: ChunkAssembler,
+        deadline: Deadline,
+        patience: Callable[[float], float] | None,
+    ) -> None:
         reader, flush, silence = ChunkReader(), self.flush, self.router.fleet.settings.silence_timeout
         first_at, deltas, has_output = 0.0, 0, False
         unread, counted = _COUNT_EVERY, 0
@@ -108,7 +121,7 @@ class ChatClient(Struct):
                 unread, counted = _COUNT_EVERY, reply.deltas
             if reply.deltas > deltas:
                 if not deltas:
-                    first_at = perf_counter()
+                    first_at, deadline.wait_longer = perf_counter(), patience
                     self.report.first_token_at = self.report.first_token_at or first_at
                 deltas, has_output = reply.deltas, has_output or reply.has_output
                 # Once the engine is done, the last tokens go out in one write with the closing events.
@@ -117,6 +130,7 @@ class ChatClient(Struct):
                     await flush()
                 deadline.restart(silence)
             if reply.finish_reason or reader.done:
+                deadline.wait_longer = None
                 deadline.restart(_CLOSE_SECONDS if reader.done else _USAGE_SECONDS)
         _feed(reply, reader.feed(b"\n"))
         if deltas > 1:
@@ -133,7 +147,7 @@ def _unreported_tokens(request: ChatRequest, reply: ChunkAssembler, seconds: flo
         return tokens + max(reply.deltas, estimated_tokens(estimates.written_characters(encode(reply.as_message()))))
     if request.fields["stream"] or reply.finish_reason:
         return tokens
-    return tokens + estimates.unseen_tokens(seconds, request.fields.get("max_tokens"))
+    return tokens + estimates.unseen_tokens(seconds, request.output_limit)
 
 
 def _output_size(streamed: int, deltas: int) -> int:

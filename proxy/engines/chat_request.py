@@ -20,6 +20,15 @@ class ChatRequest(Struct):
     tools: list[Json] | None = None
     """Declarations to send in place of those of `allowed_tools`, once an engine has needed simpler ones."""
 
+    @property
+    def declarations(self) -> list[Json]:
+        return self.tools or self.allowed_tools.declarations
+
+    @property
+    def output_limit(self) -> int | None:
+        limit: int | None = self.fields.get("max_tokens") or self.fields.get("max_completion_tokens")
+        return limit
+
     def with_fields(self, **fields: object) -> "ChatRequest":
         """A copy with these fields set. A None removes its field."""
         merged = {name: value for name, value in (self.fields | fields).items() if value is not None}

@@ -70,8 +70,9 @@ class EngineError(ApiError):
 
 def unreachable(cause: BaseException) -> EngineError:
     message = f"The engine cannot be reached ({cause}). Is it running at the gateway's --upstream?"
-    error = EngineError(503, "engine_unreachable", message, Fault.UNREACHABLE)
-    error.never_connected = isinstance(cause, httpx.ConnectError)
+    never_connected = isinstance(cause, httpx.ConnectError)
+    error = EngineError(503, "engine_unreachable", message, Fault.UNREACHABLE if never_connected else Fault.UNHEALTHY)
+    error.never_connected = never_connected
     return error
 
 
@@ -80,7 +81,8 @@ def broken_reply(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:
 
 
 def connection_lost() -> EngineError:
-    return broken_reply("the connection was lost", Fault.UNREACHABLE)
+    """A lost connection proves no more than a 502 does: TensorRT-LLM drops one for any error within a stream."""
+    return broken_reply("the connection was lost", Fault.UNHEALTHY)
 
 
 def malformed_call(reason: str) -> EngineError:

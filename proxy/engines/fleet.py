@@ -67,9 +67,12 @@ class Fleet:
         before, members = self._members.get(settings.url, {}), {}
         for address in addresses:
             engine = before.get(address)
-            if engine is None or engine.settings.ca_bundle != settings.ca_bundle:
+            if engine is None or (engine.settings.ca_bundle, engine.settings.proxy) != (
+                settings.ca_bundle,
+                settings.proxy,
+            ):
                 tls = tls_context(settings.ca_bundle) if "https://" in settings.url else None
-                engine = Engine(settings, NetworkTransport(tls, self._settings), address)
+                engine = Engine(settings, NetworkTransport(tls, self._settings, settings.proxy), address)
                 self._start(engine, self._keep_probing(engine))
             engine.settings = settings
             members[address] = engine
@@ -125,7 +128,7 @@ class Fleet:
             due = time.monotonic() + self.settings.probe_interval
             while True:
                 await asyncio.sleep(min(_UNHEALTHY_PROBE_SECONDS, self.settings.probe_interval))
-                if not engine.healthy or time.monotonic() >= due:
+                if not engine.healthy or engine.is_suspect or time.monotonic() >= due:
                     break
 
     async def _probe(self, engine: Engine) -> None:
@@ -161,7 +164,11 @@ class Fleet:
 
     def engines_for(self, model: str) -> list[Engine]:
         """The engines that list the model, or are declared to serve it."""
-        return [engine for engine in self.engines if model in (engine.models or ())]
+        if exact := [engine for engine in self.engines if model in (engine.models or ())]:
+            return exact
+        # To Ollama, which may be behind a server of unknown kind, a name with no tag is the one tagged `latest`.
+        same = model.removesuffix(":latest") if ":" in model else f"{model}:latest"
+        return [e for e in self.engines if e.kind in ("ollama", "generic") and same in (e.models or ())]
 
     def declared_models(self) -> set[str]:
         return {name for engine in self.settings.engine for name in engine.models}

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, cast, override
 from weakref import WeakSet
@@ -26,7 +27,10 @@ _STALE_SECONDS = 0.5  # A connection that was closed already fails at once.
 _READ_AT_ONCE = 16 * 1024  # A server has read a request this small by the time it has seen its head.
 _BLOCK = MIB
 """A body up to this size goes out in one write. A larger one goes a block at a time, between other requests' work."""
+_PROXY_REFUSES = "its proxy refused the request"
 _CONNECT_FAILURES = {
+    aiohttp.ClientHttpProxyError: _PROXY_REFUSES,
+    aiohttp.ClientProxyConnectionError: "its proxy cannot be reached",
     aiohttp.ClientSSLError: "TLS failed",
     aiohttp.ClientConnectorDNSError: "its name does not resolve",
     aiohttp.ConnectionTimeoutError: "connecting timed out",
@@ -88,7 +92,7 @@ class _Pool(aiohttp.TCPConnector):
 class NetworkTransport(httpx.AsyncBaseTransport):
     """Sends requests to one engine over a pool of connections. It keeps no cookies and follows no redirects."""
 
-    def __init__(self, tls: ssl.SSLContext | None, settings: LiveSettings) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, settings: LiveSettings, proxy: str | None = None) -> None:
         self._settings = settings
         self._pool = _Pool(tls)
         self._session = aiohttp.ClientSession(
@@ -96,6 +100,7 @@ class NetworkTransport(httpx.AsyncBaseTransport):
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"accept-encoding": "identity", "user-agent": "responses-gateway"},
             auto_decompress=False,
+            proxy=proxy,
         )
 
     @override
@@ -116,6 +121,9 @@ class NetworkTransport(httpx.AsyncBaseTransport):
                 if not (was_stale and time.monotonic() < stale_until):
                     raise httpx.ReadError("it closed the connection") from error
             else:
+                if response.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                    response.close()
+                    raise httpx.ConnectError(_PROXY_REFUSES)
                 # An engine may refuse a large request without reading it, and the next would wait behind the rest.
                 if response.status >= 300 and sum(map(len, pieces)) >= _READ_AT_ONCE:
                     self._pool.retired.add(attempt.protocol)

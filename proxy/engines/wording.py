@@ -40,6 +40,7 @@ OVERFLOW = _any_of(
 BUSY = _any_of(
     r"queue (is )?(full|overflow)|QueueOverflow|queued? .{0,30}(limit|exceed)|maximum pending requests",
     r"overloaded|\bbusy\b|too many (\w+ )?requests|at capacity|no slots? (is |are )?available",
+    r"token backlog limit",  # vLLM
     r"aborted by a higher priority|waiting timeout",  # SGLang's queue
 )
 """The engine is well, but has no room for the request now."""

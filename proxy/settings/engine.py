@@ -4,7 +4,7 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -16,7 +16,14 @@ from pydantic import (
 from proxy.settings.values import Key
 
 EngineKind = Literal["vllm", "sglang", "llama.cpp", "ollama", "tensorrt-llm", "generic"]
-MessageShape = Literal["portable", "mistral", "single-call"]
+MessageShape = Literal["portable", "mistral", "single-call", "kimi"]
+
+_OWN_API_ROOT = re.compile(r"/v\d+([a-z]+\d*)?(/|$)|/deployments/[^/]+$|/chat/completions$")
+
+
+def is_api_root(path: str) -> bool:
+    """Whether an engine's path seems to be that of the API itself, like `/api/paas/v4`, with no `/v1` beneath it."""
+    return not path.endswith("/v1") and bool(_OWN_API_ROOT.search(path))
 
 
 def _is_host(host: str) -> bool:
@@ -28,17 +35,37 @@ def _is_host(host: str) -> bool:
         return False
 
 
-def _engine_url(url: str) -> str:
+def _split(url: str, schemes: tuple[str, ...], example: str) -> SplitResult:
     url = url.strip()
-    parts = urlsplit(url if "://" in url else f"http://{url}")
-    if parts.scheme.removeprefix("dns+") not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give a URL such as http://127.0.0.1:8000")
-    if not _is_host(parts.hostname):
+    try:
+        parts = urlsplit(url if "://" in url.partition("?")[0] else f"http://{url}")
+        is_valid = parts.scheme in schemes and parts.hostname and parts.port != 0
+    except ValueError:  # Its text may quote a password.
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"give a URL such as {example}")
+    if not _is_host(parts.hostname or ""):
         raise ValueError("the host is neither a name nor an address")
-    if parts.username or parts.query:
-        raise ValueError("give the URL without credentials or a query; the engine's key goes in --upstream-api-key")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+    return parts
+
+
+def _engine_url(url: str) -> str:
+    """The shortest way to write the URL that still says where its routes are."""
+    parts = _split(url, ("http", "https", "dns+http", "dns+https"), "http://127.0.0.1:8000")
+    if parts.username:
+        raise ValueError("give the URL without credentials; the engine's key goes in --upstream-api-key")
+    path = parts.path.rstrip("/")
+    root = path.removesuffix("/chat/completions")
+    if root.endswith("/v1"):
+        path = root if is_api_root(root.removesuffix("/v1")) else root.removesuffix("/v1")
+    elif is_api_root(root):
+        path = root
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}" + (f"?{parts.query}" if parts.query else "")
+
+
+def _proxy_url(url: str) -> str:
+    parts = _split(url, ("http", "https"), "http://USER:PASSWORD@proxy:3128, with the password percent-encoded")
+    return f"{parts.scheme}://{parts.netloc}"
 
 
 EngineUrl = Annotated[str, AfterValidator(_engine_url)]
@@ -52,6 +79,7 @@ class EngineSettings(BaseModel):
     url: EngineUrl
     api_key: Key | None = Field(default=None, repr=False)
     ca_bundle: Path | None = None
+    proxy: Annotated[str, AfterValidator(_proxy_url)] | None = Field(default=None, repr=False)
     models: tuple[str, ...] = ()
     kind: EngineKind | None = None
     drain: bool = False

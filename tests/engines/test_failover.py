@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from tests.support.api_calls import post_chat
-from tests.support.client import text_of
-from tests.support.engine import PADDING, RESET, Answer, Refusal, sse
+from tests.support.client import WEATHER, text_of
+from tests.support.engine import PADDING, RESET, Answer, Refusal, call, sse
 from tests.support.processes import until
 
 
@@ -120,3 +120,69 @@ async def test_silence_ends_an_answer_but_a_long_prefill_does_not(serve_gateway,
     response = await gateway.stream_to_end(input="a")
     assert (response["status"], text_of(response)) == ("failed", "one two three")
     assert "engine_timeout" in (await post_chat(gateway, stream=True)).text.split("three")[1]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "The request queue is full.",
+        "The engine is currently busy and cannot accept new requests.",
+        "The engine has reached its prefill token backlog limit.",
+    ],
+)
+async def test_a_full_queue_ejects_no_engine(serve_gateway, three_engines, message):
+    gateway = await serve_gateway(*three_engines[:2])
+    three_engines[0].default = Refusal(503, message)
+    while len(three_engines[0].requests) < 4:
+        await gateway.create(input=str(asked(three_engines)))
+        assert healthy(gateway) == [True, True]
+
+
+@pytest.mark.parametrize("fault", [Refusal(500), Refusal(502), Answer([0.02, RESET]), Answer([], finish=None)], ids=str)
+async def test_one_bad_request_ejects_no_engine_however_often_it_comes(serve_gateway, three_engines, fault):
+    gateway = await serve_gateway(*three_engines[:2])
+    for engine in three_engines:
+        engine.default = fault
+    for _ in range(4):
+        assert (await gateway.ask(input="poison")).status_code >= 500
+        await post_chat(gateway)
+        assert healthy(gateway) == [True, True]
+
+
+async def test_one_bad_count_ejects_no_engine(serve_gateway, three_engines):
+    gateway = await serve_gateway(*three_engines[:2])
+    for engine in three_engines:
+        engine.routes["/tokenize"] = lambda _: Refusal(502)
+    for _ in range(4):
+        assert (await gateway.post("/v1/responses/input_tokens", json={"model": "m", "input": "a"})).status_code == 502
+    assert healthy(gateway) == [True, True]
+
+
+@pytest.mark.parametrize("quiet", [[0.9], [0.15, b": keep-alive\n\n"] * 6, [0.15, {}] * 6], ids=str)
+async def test_a_parser_may_hold_a_call_back_past_the_silence_limit(serve_gateway, engine, quiet):
+    gateway = await serve_gateway(engine, silence_timeout=0.3)
+    engine.default = Answer(["I will ", "look.", *quiet, call(WEATHER["name"], {"city": "Oslo"})], "tool_calls")
+    response = await gateway.stream_to_end(input="a", tools=[WEATHER])
+    assert (response["status"], response["output"][-1]["type"]) == ("completed", "function_call")
+    assert (await post_chat(gateway, stream=True, tools=[{}])).text.endswith("data: [DONE]\n\n")
+
+
+async def test_a_held_call_is_not_waited_for_without_end(serve_gateway, engine):
+    gateway = await serve_gateway(engine, silence_timeout=0.1)
+    engine.default = Answer(["Look.", *[0.05, b": keep-alive\n\n"] * 600])
+    response = await gateway.stream_to_end(input="a", tools=[WEATHER])
+    assert "nothing for 1 seconds" in response["error"]["message"]
+
+
+async def test_a_held_call_is_not_waited_for_once_the_engine_fails_its_probes(
+    serve_gateway, start_engine, resume_event
+):
+    gateway = await serve_gateway(engine := start_engine(), silence_timeout=1, probe_interval=0.05)
+
+    def fall_ill(_):
+        engine.routes["/v1/models"] = lambda _: Refusal(500)
+        return Answer(["Look.", resume_event])
+
+    engine.will(fall_ill)
+    response = await gateway.stream_to_end(input="a", tools=[WEATHER])
+    assert "nothing for 1 seconds" in response["error"]["message"]

@@ -1,5 +1,6 @@
 """The body of a request that passes through: what the gateway has to read from it, and the little that it changes."""
 
+import json
 from hashlib import sha256
 from itertools import takewhile
 from typing import Any, Self
@@ -8,8 +9,9 @@ from msgspec import Raw
 
 from proxy.edge.passthrough.multipart import Part, read_form, write_form
 from proxy.engines import quirks
-from proxy.engines.engine import Engine
-from proxy.wire.caller import Caller
+from proxy.engines.engine import JSON_HEADERS, Engine
+from proxy.engines.errors import EngineError
+from proxy.wire.caller import Caller, Headers
 from proxy.wire.codec import encode, parse_member
 from proxy.wire.errors import invalid, quoted
 
@@ -21,7 +23,7 @@ class FormBody:
     """A multipart body, of which only the `model` field is read or changed."""
 
     priority = None
-    streams = hides_usage = salted = False
+    streams = has_tools = hides_usage = False
 
     def __init__(self, body: bytes, content_type: bytes, parts: list[Part], caller: Caller) -> None:
         self.content_type = content_type
@@ -54,19 +56,39 @@ class FormBody:
             body, self.content_type = self._sent
         return body
 
+    def headers_for(self, engine: Engine) -> Headers:
+        return [(b"content-type", self.content_type)]
+
+    def concede(self, engine: Engine, error: EngineError) -> bool:
+        return False
+
+    def as_asked(self, reply: bytes) -> bytes:
+        return reply
+
 
 class JsonBody:
     """A JSON body, with the fields that routing and limits need."""
 
-    content_type = b"application/json"
-
     def __init__(
-        self, body: bytes, members: dict[str, Raw], caller: Caller, *, has_prompt: bool, usage_on_request: bool
+        self,
+        body: bytes,
+        members: dict[str, Raw],
+        caller: Caller,
+        path: str,
+        *,
+        has_prompt: bool,
+        usage_on_request: bool,
     ) -> None:
         self._body = body
         self._caller = caller
+        self._path = path
+        self._renamed: list[bytes] = []
+        """The ways in which a reply may write a model's name that only the engine uses."""
         self._members = members
-        self._has_prompt = self.salted = has_prompt
+        self._has_prompt = has_prompt
+        self._added: set[str] = set()
+        """The fields of the last body that were the gateway's choice."""
+        self._refused: set[tuple[Engine, str]] = set()
         # Ollama matches keys in any case, and would act on one that was never checked.
         for name in self._members:
             if caller.policy and name not in _CHECKED and name.casefold() in _CHECKED:
@@ -76,6 +98,7 @@ class JsonBody:
             raise invalid("model", "'model' must be a string.")
         self.priority = self._member("priority")
         self.streams = bool(self._member("stream"))
+        self.has_tools = "tools" in members
         options = self._member("stream_options")
         self._stream_options = options if isinstance(options, dict) else {}
         # A named tenant's tokens are counted, whether or not its client asks for the count.
@@ -98,12 +121,39 @@ class JsonBody:
     def encoded_for(self, engine: Engine, model: str) -> bytes:
         """The body to send, with the model's real name, the tenant's salt and priority, and a request for usage."""
         caller = self._caller
-        changes: dict[str, Any] = {"model": model} if model and model != self.model else {}
-        if self.salted and (salt := quirks.cache_salt(engine, caller, own := self._member("cache_salt"))) != own:
-            changes["cache_salt"] = salt
-        if self._has_prompt and self.priority is None and caller.default_priority:
-            changes["priority"] = caller.default_priority
+        served = quirks.served_name(engine, model)
+        self._renamed = [encode(served), json.dumps(served).encode()] if served != model else []
+        changes: dict[str, Any] = {"model": served} if served and served != self.model else {}
+        if self._has_prompt:
+            own = self._member("cache_salt")
+            if (salt := quirks.cache_salt(engine, caller, own, self._path)) != own:
+                changes["cache_salt"] = salt
+        if self._has_prompt and (priority := quirks.priority_for(engine, self._priority())) != self.priority:
+            changes["priority"] = priority
         if self.hides_usage:
             changes["stream_options"] = self._stream_options | {"include_usage": True}
+        changes = {name: value for name, value in changes.items() if (engine, name) not in self._refused}
+        self._added = set(changes)
         # With a policy to hold, the engine gets exactly what was checked: parsers differ over a key that comes twice.
-        return encode(self._members | changes) if changes or caller.policy else self._body
+        if not (changes or caller.policy):
+            return self._body
+        return encode({name: value for name, value in (self._members | changes).items() if value is not None})
+
+    def _priority(self) -> Any:
+        return (self._caller.default_priority or None) if self.priority is None else self.priority
+
+    def headers_for(self, engine: Engine) -> Headers:
+        return [*JSON_HEADERS, *quirks.priority_headers(engine, self._path, self._priority())]
+
+    def concede(self, engine: Engine, error: EngineError) -> bool:
+        """Gives up, on this engine, the gateway's change that the error refuses. False if it refuses none."""
+        if name := quirks.refused_field(engine, error, self._added):
+            self._refused.add((engine, name))
+        return name is not None
+
+    def as_asked(self, reply: bytes) -> bytes:
+        """Whole lines of the reply to the last body, with the model under the name that the client knows."""
+        for name in self._renamed:
+            for key in (b'"model":', b'"model": '):
+                reply = reply.replace(key + name, key + encode(self.model))
+        return reply

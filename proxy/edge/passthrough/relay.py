@@ -125,7 +125,12 @@ class _Relay:
         if route.form and given_type.lower().startswith(b"multipart/"):
             return await FormBody.read(body, given_type, caller)
         return JsonBody(
-            body, await split_body(body), caller, has_prompt=route.has_prompt, usage_on_request=route.usage_on_request
+            body,
+            await split_body(body),
+            caller,
+            self._path,
+            has_prompt=route.has_prompt,
+            usage_on_request=route.usage_on_request,
         )
 
     async def _relay(self, body: bytes) -> bytes:
@@ -140,6 +145,7 @@ class _Relay:
 
         async def try_engine(engine: Engine) -> bytes:
             report.engine, report.sent_at = engine.name, report.sent_at or perf_counter()
+            await quirks.look_for_adapter(engine, route.model, report.caller)
             while True:
                 sent_at, is_whole, refused = perf_counter(), False, False
                 try:
@@ -148,9 +154,9 @@ class _Relay:
                 except EngineError as error:
                     error.after_output = self._writer.started
                     refused = estimates.is_refusal(error) and not error.after_output
-                    if not (asked.salted and quirks.refuses_salt(engine, error)):
+                    if error.after_output or not asked.concede(engine, error):
+                        engine.excuse_repeat(error, [body])
                         raise
-                    asked.salted = False
                 finally:
                     report.answered_at = perf_counter()
                     if not refused:
@@ -164,15 +170,15 @@ class _Relay:
         request, caller = self._request, self._ticket.caller
         body, query = asked.encoded_for(engine, model), request.scope["query_string"]
         headers = [(name, request.headers[name]) for name in _REQUEST_HEADERS if name in request.headers]
-        headers.append((b"content-type", asked.content_type))
+        headers += asked.headers_for(engine)
         deadline = answer_deadline(self._settings, streamed=asked.streams)
         with AsEngineErrors(deadline), deadline:
             response = await engine.send("POST", self._path, caller, [body], headers, query)
             if response.status_code >= 300:
                 raise await engine.read_error(response, caller)
             if b"json" not in content_type(response):
-                return await self._stream(response, deadline)
-            whole = await read_reply(response)
+                return await self._stream(engine, asked, response, deadline)
+            whole = asked.as_asked(await read_reply(response))
         self._meter.count_json(whole)
         await self._start(response, whole)
         return whole
@@ -181,10 +187,13 @@ class _Relay:
         self._ticket.lifecycle.begin_reply()
         await self._writer.start(response.status_code, _reply_headers(response, whole_body))
 
-    async def _stream(self, response: httpx.Response, deadline: Deadline) -> bytes:
+    async def _stream(
+        self, engine: Engine, asked: FormBody | JsonBody, response: httpx.Response, deadline: Deadline
+    ) -> bytes:
         writer, settings = self._writer, self._settings
         meter, kind = self._meter, content_type(response)
         self._is_sse = b"event-stream" in kind
+        patience = quirks.patience_for_calls(engine, settings) if asked.has_tools else None
         try:
             async for data in stream_of(response):
                 if not writer.started:
@@ -192,13 +201,14 @@ class _Relay:
                     await self._start(response)
                 if not self._is_sse:
                     meter.count_bytes(len(data), kind)
-                if data := meter.feed(data) if self._is_sse else data:
+                if data := asked.as_asked(meter.feed(data)) if self._is_sse else data:
                     deadline.paused = True
                     if meter.has_ended:  # The client may send its next request as soon as it has read this.
                         self._note_usage(is_whole=True)
                         await self._ticket.settle()
                     await writer.write(data)
                 begun = not self._is_sse or meter.events > _OPENING_EVENTS
+                deadline.wait_longer = patience if begun and not meter.has_ended else None
                 deadline.restart(settings.silence_timeout if begun else settings.first_token_timeout)
         finally:
             await close(response)

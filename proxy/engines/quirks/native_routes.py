@@ -19,7 +19,12 @@ async def context_length(engine: Engine, model: str, caller: Caller) -> int | No
     """The model's context length on this engine, if the engine tells it."""
     if engine.kind == "ollama":
         return await _ollama_context_length(engine, model, caller)
-    card = (engine.models or {}).get(model, {})
+    cards = engine.cards or {}
+    card = cards.get(model, {})
+    return _length_on(card) or _length_on(cards.get(str(card.get("parent")), {}))  # An adapter has its parent's.
+
+
+def _length_on(card: Json) -> int | None:
     meta = card.get("meta")
     length = card.get("max_model_len") or card.get("context_length") or (isinstance(meta, dict) and meta.get("n_ctx"))
     return length if type(length) is int else None
@@ -27,7 +32,7 @@ async def context_length(engine: Engine, model: str, caller: Caller) -> int | No
 
 async def _ollama_context_length(engine: Engine, model: str, caller: Caller) -> int:
     """Asks Ollama, which knows only for a loaded model. For another, too small a guess only compacts early."""
-    for loaded in _listed(await _try_route(engine, "/api/ps", caller), "models"):
+    for loaded in listed(await try_route(engine, "/api/ps", caller), "models"):
         if (
             isinstance(loaded, dict)
             and loaded.get("name") in (model, f"{model}:latest")
@@ -36,7 +41,7 @@ async def _ollama_context_length(engine: Engine, model: str, caller: Caller) -> 
             engine.context_lengths[model] = loaded["context_length"]
     if model in engine.context_lengths:
         return engine.context_lengths[model]
-    parameters = (await _try_route(engine, "/api/show", caller, {"model": model})).get("parameters")
+    parameters = (await try_route(engine, "/api/show", caller, {"model": model})).get("parameters")
     found = re.search(r"num_ctx\s+(\d+)", str(parameters))
     return int(found[1]) if found else _DEFAULT_OLLAMA_CONTEXT
 
@@ -50,8 +55,8 @@ async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list
     if engine.kind != "ollama":
         return
     if request.prompt.has_media:
-        shown = await _try_route(engine, "/api/show", caller, {"model": request.fields["model"]})
-        if (can := _listed(shown, "capabilities")) and "vision" not in can and "audio" not in can:
+        shown = await try_route(engine, "/api/show", caller, {"model": request.fields["model"]})
+        if (can := listed(shown, "capabilities")) and "vision" not in can and "audio" not in can:
             raise EngineError(400, "engine_refused", "The model takes no image or audio input.")
     if sum(map(len, body)) < _SMALLEST_OLLAMA_CONTEXT:  # No token is shorter than a byte.
         return
@@ -71,7 +76,7 @@ async def check_for_silent_loss(engine: Engine, request: ChatRequest, body: list
 
 
 def _for_ollama(message: Json) -> Json:
-    native = {"role": message["role"], "content": message["content"], "thinking": message.get("reasoning", "")}
+    native = {"role": message["role"], "content": message["content"] or "", "thinking": message.get("reasoning", "")}
     if isinstance(parts := message["content"], list):
         native["content"] = "\n\n".join(part["text"] for part in parts if "text" in part)
         native["images"] = [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part]
@@ -84,25 +89,38 @@ async def count_tokens(engine: Engine, request: ChatRequest, caller: Caller) -> 
     """The prompt's tokens by the engine's own tokenizer, or None if it has no route for that or there is media."""
     if engine.kind in ("ollama", "tensorrt-llm") or request.prompt.has_media:
         return None
-    question = {name: value for name, value in request.fields.items() if name in _SHAPING_FIELDS}
+    try:
+        return await _ask_tokenizer(engine, request, caller)
+    except EngineError as error:
+        engine.excuse_repeat(error, request.prompt.encoded)
+        raise
+
+
+async def _ask_tokenizer(engine: Engine, request: ChatRequest, caller: Caller) -> int | None:
+    question = shaping_fields(request)
     question["messages"] = request.prompt.messages
     if request.allowed_tools.tools:
-        question["tools"] = request.tools or request.allowed_tools.declarations
+        question["tools"] = request.declarations
     for path, field in _COUNTING_ROUTES:
-        if type(count := (await _try_route(engine, path, caller, question)).get(field)) is int:
+        if type(count := (await try_route(engine, path, caller, question)).get(field)) is int:
             return count
     # Older llama.cpp builds render and tokenize in two steps.
-    if prompt := (await _try_route(engine, "/apply-template", caller, question)).get("prompt"):
+    if prompt := (await try_route(engine, "/apply-template", caller, question)).get("prompt"):
         text = {"content": prompt, "add_special": True, "parse_special": True}
-        return len(_listed(await _try_route(engine, "/tokenize", caller, text), "tokens")) or None
+        return len(listed(await try_route(engine, "/tokenize", caller, text), "tokens")) or None
     return None
 
 
-def _listed(answer: Json, name: str) -> list[Any]:
+def shaping_fields(request: ChatRequest) -> Json:
+    """The fields that decide how an engine renders the messages."""
+    return {name: request.fields[name] for name in _SHAPING_FIELDS if name in request.fields}
+
+
+def listed(answer: Json, name: str) -> list[Any]:
     return value if isinstance(value := answer.get(name), list) else []
 
 
-async def _try_route(engine: Engine, path: str, caller: Caller, question: Json | None = None) -> Json:
+async def try_route(engine: Engine, path: str, caller: Caller, question: Json | None = None) -> Json:
     """The JSON object that a route answers with, or an empty one if the engine has no such route."""
     try:
         answer = await engine.request_json(path, caller, question)

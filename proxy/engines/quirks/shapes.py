@@ -5,13 +5,21 @@ import re
 from collections import deque
 from fnmatch import fnmatchcase
 from hashlib import sha256
+from itertools import count
 
+from msgspec.structs import replace
+
+from proxy.engines.chat_request import ChatRequest
 from proxy.settings import MessageShape, Settings
-from proxy.translation.transcript import Reshape
+from proxy.translation.transcript import Prompt, Reshape
 from proxy.wire.codec import Json
 
-_MISTRAL = re.compile(r"(mi|mini|magi|math|dev|code)stral|[mp]ixtral", re.IGNORECASE)
-_LLAMA_3 = re.compile(r"llama[-_ ]?3[._-][123](?!\d|b)", re.IGNORECASE)
+_SHAPES_BY_NAME: dict[MessageShape, re.Pattern[str]] = {
+    "mistral": re.compile(r"(mi|mini|magi|math|dev|code)stral|[mp]ixtral", re.IGNORECASE),
+    "single-call": re.compile(r"llama[-_ ]?3[._-][123](?!\d|b)", re.IGNORECASE),
+    "kimi": re.compile(r"kimi", re.IGNORECASE),
+}
+_KIMI_ID = re.compile(rb'("(id|tool_call_id)":"functions\.[^"]*:)\d+"')
 
 
 def reshape_for(model: str, settings: Settings) -> Reshape | None:
@@ -23,7 +31,7 @@ def _message_shape(model: str, settings: Settings) -> MessageShape:
     for pattern, shape in settings.message_shape.items():
         if fnmatchcase(model, pattern):
             return shape
-    return "mistral" if _MISTRAL.search(model) else "single-call" if _LLAMA_3.search(model) else "portable"
+    return next((shape for shape, name in _SHAPES_BY_NAME.items() if name.search(model)), "portable")
 
 
 def _nine_characters(call_id: str) -> str:
@@ -65,4 +73,30 @@ def _one_call_each(messages: list[Json], opens_history: bool) -> list[Json]:
     return shaped
 
 
-_RESHAPES: dict[str, Reshape] = {"mistral": _for_mistral, "single-call": _one_call_each}
+def _for_kimi(messages: list[Json], opens_history: bool) -> list[Json]:
+    """Kimi's shape: a call's id is `functions.NAME:N`. Its template prints no other name, and the model copies it."""
+    shaped: list[Json] = []
+    waiting: deque[str] = deque()
+    for message in messages:
+        if message["role"] == "tool":
+            message = message | {"tool_call_id": waiting.popleft()}
+        elif calls := message.get("tool_calls"):
+            waiting = deque(f"functions.{call['function']['name']}:{n}" for n, call in enumerate(calls))
+            message = message | {"tool_calls": [call | {"id": id_} for call, id_ in zip(calls, waiting, strict=True)]}
+        shaped.append(message)
+    return shaped
+
+
+def number_calls(request: ChatRequest, settings: Settings) -> ChatRequest:
+    """Numbers Kimi's calls through the whole prompt. A shape cannot, since it sees only some rounds at a time."""
+    if _message_shape(request.fields["model"], settings) != "kimi":
+        return request
+    counters = {b"id": count(), b"tool_call_id": count()}  # Each call has one result, and they are in the same order.
+
+    def numbered(found: re.Match[bytes]) -> bytes:
+        return b'%b%d"' % (found[1], next(counters[found[2]]))
+
+    return replace(request, prompt=Prompt([_KIMI_ID.sub(numbered, run) for run in request.prompt.encoded]))
+
+
+_RESHAPES: dict[str, Reshape] = {"kimi": _for_kimi, "mistral": _for_mistral, "single-call": _one_call_each}

@@ -32,9 +32,10 @@ def schema_sent(request):
     ],
     ids=range(5),
 )
-async def test_an_output_limit_is_fitted_to_the_room_left(create_response, engine, message):
+async def test_an_output_limit_is_fitted_to_the_room_left(serve_gateway, engine, message):
+    gateway = await serve_gateway(engine)
     engine.default = lambda asked: Refusal(400, message) if asked.get("max_tokens", 0) > 15990 else Answer(["fits"])
-    response = await create_response(input="a", max_output_tokens=32000)
+    response = await gateway.create(input="a", max_output_tokens=32000)
     assert (text_of(response), response["max_output_tokens"], len(engine.requests)) == ("fits", 32000, 2)
     assert engine.last.get("max_tokens", 15990) > 15900
 
@@ -65,14 +66,16 @@ async def test_overflow_has_one_code(gateway, engine, body):
         ("openai/gpt-oss-20b", "max", ["high"], ["high"]),
     ],
 )
-async def test_effort_steps_to_a_level_that_the_engine_takes(gateway, engine, model, asked, taken, tried):
+async def test_effort_steps_to_a_level_that_the_engine_takes(serve_gateway, engine, model, asked, taken, tried):
+    gateway = await serve_gateway(engine)
     refusal = Refusal(400, "invalid reasoning value")
     engine.default = lambda request: Answer(["ok"]) if request.get("reasoning_effort") in taken else refusal
     await gateway.create(model=model, input="a", reasoning={"effort": asked})
     assert [request.get("reasoning_effort") for request in engine.requests] == tried
 
 
-async def test_a_field_that_the_gateway_enforces_itself_is_given_up(gateway, engine):
+async def test_a_field_that_the_gateway_enforces_itself_is_given_up(serve_gateway, engine):
+    gateway = await serve_gateway(engine)
     engine.will(Refusal(400, {"object": "error", "message": "parallel_tool_calls: Extra inputs are not permitted"}))
     await gateway.create(input="a", tools=[WEATHER], parallel_tool_calls=False)
     assert ["parallel_tool_calls" in request for request in engine.requests] == [True, False]
@@ -115,6 +118,18 @@ async def test_llama_3_gets_one_call_to_a_message(gateway, engine):
     await gateway.create(model="meta-llama/Llama-3.3-70B-Instruct", input=TWO_CALLS)
     ids = [m.get("tool_call_id") or [made["id"] for made in m["tool_calls"]] for m in engine.last["messages"][1:]]
     assert ids == [["call_1"], "call_1", ["call_2"], "call_2"]
+
+
+async def test_kimi_gets_its_own_call_ids_numbered_through_a_chain(gateway, engine):
+    first = await gateway.create(model="moonshotai/Kimi-K2", input=TWO_CALLS)
+    again = [user('"id":"functions.x:9"'), function_call("call_3"), function_output("call_3")]
+    await gateway.create(model="moonshotai/Kimi-K2", input=again, previous_response_id=first["id"])
+    messages = engine.last["messages"]
+    calls = [made for message in messages for made in message.get("tool_calls", ())]
+    ids = [f"functions.{made['function']['name']}:{number}" for number, made in enumerate(calls)]
+    assert len(ids) == 3 and ids == [made["id"] for made in calls]
+    assert ids == [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+    assert ("user", '"id":"functions.x:9"') in engine.said
 
 
 async def test_llama_cpp_is_known_by_its_model_list(start_gateway):
