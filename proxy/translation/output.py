@@ -43,8 +43,12 @@ class OpenItem:
         if channel is not self._channel:
             self._begin_text(channel)
         self._fragments.append(text)
-        self._logprobs += logprobs
-        self._events.emit(DeltaEvent, channel.delta_event, self._position, text, logprobs if channel is TEXT else None)
+        if logprobs:
+            self._logprobs += logprobs
+        if (events := self._events).enabled:  # As `emit` does, without a call with variable arguments for each token.
+            shown = logprobs if channel is TEXT else None
+            events.pending.append(DeltaEvent(channel.delta_event, events.next_sequence, self._position, text, shown))
+            events.next_sequence += 1
 
     def report_progress(self, kind: str) -> None:
         """Emits an event that has nothing but its type, such as a hosted call's `in_progress`."""

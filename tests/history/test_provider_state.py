@@ -6,8 +6,11 @@ import random
 
 import pytest
 
-from proxy.translation.provider_state import StateFields
+from proxy.translation.entries import Reasoning
+from proxy.translation.lowering import lower
+from proxy.translation.provider_state import ProviderState, StateFields
 from proxy.wire.chat import STATE_FIELDS, Delta
+from proxy.wire.items import ReasoningItem
 from tests.support.client import WEATHER, after, function_output, items_of, user
 from tests.support.engine import Answer, call, thought
 from tests.support.mcp_server import approval_of
@@ -179,3 +182,13 @@ def test_blocks_are_the_same_however_they_are_split():
             for fragment in fragments:
                 fields.feed(Delta(reasoning_details=[fragment]))
         assert fields.whole() == details(*blocks)
+
+
+def test_the_sealed_form_is_a_stored_format():
+    item = ReasoningItem()
+    item.has_state = True
+    item.opened = (
+        b'{"text":"Hm.","state":{"model":"m","message":{"extra_content":1},"calls":{"c":{"extra_content":2}}}}'
+    )
+    state = ProviderState("m", {"extra_content": 1}, {"c": {"extra_content": 2}})
+    assert lower(item, "input") == [Reasoning("Hm.", state)]

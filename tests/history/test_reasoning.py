@@ -4,6 +4,10 @@ import base64
 
 import pytest
 
+from proxy.translation.channels import SUMMARY
+from proxy.translation.events import EventBuffer
+from proxy.translation.output import OutputBuilder
+from proxy.wire.ids import new_locator
 from tests.support.client import assistant, function_call, function_output, user
 from tests.support.engine import Answer, thought
 
@@ -49,3 +53,12 @@ async def test_context_picks_what_is_replayed(gateway, engine, context, old):
     current = [user("b"), {"summary": [{"text": "new"}]}, function_call("1"), function_output("1")]
     await gateway.create(input=earlier + current, reasoning={"context": context})
     assert [message.get("reasoning") for message in engine.last["messages"][1::2]] == [old, "new"]
+
+
+def test_an_item_stored_with_its_text_twice_replays_as_it_streamed():
+    item = {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": SECRET}]}
+    item["content"] = [{"type": "reasoning_text", "text": SECRET}]
+    events = EventBuffer()
+    OutputBuilder(new_locator(), events, lambda *_: None, {}).replay(item)
+    assert [event.type for event in events.pending if "delta" in event.type] == [SUMMARY.delta_event]
+    assert events.pending[-1].item == item
