@@ -48,14 +48,18 @@ class ModelCall(Struct, eq=False):
         self.size += len(fragment)
         return fragment
 
-    def notice_repeats(self, *, is_over: bool) -> None:
+    def may_yet_nest(self) -> bool:
+        """Whether the last fragment, which repeats the one before, could still be an object inside it."""
+        if not 1 < len(self.fragments) <= _SURELY_CUMULATIVE:
+            return False
+        before, last = self.fragments[-2:]
+        return before.rstrip().endswith(_BEFORE_A_VALUE) and last.startswith(before)
+
+    def notice_repeats(self) -> None:
         """Sees whether each fragment, or the last, has repeated all before it."""
         if len(self.fragments) < 2 or is_object(self.arguments):
             return
         *earlier, last = self.fragments
-        # Where a value is due, a fragment that starts like the whole may be an object inside it.
-        if not is_over and "".join(earlier).rstrip().endswith(_BEFORE_A_VALUE) and len(earlier) < _SURELY_CUMULATIVE:
-            return
         if all(later.startswith(each) for each, later in pairwise(self.fragments)):
             self._replace([last])
             self._is_cumulative = True

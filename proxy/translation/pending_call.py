@@ -36,9 +36,9 @@ class PendingCall:
     def has_run_long(self) -> bool:
         """Whether its arguments should now start to stream. It says so at most once."""
         written = self.written
-        if not self._may_stream or written.size < LONG_ARGUMENTS:
+        if not self._may_stream or written.size < LONG_ARGUMENTS or written.may_yet_nest():
             return False
-        written.notice_repeats(is_over=False)
+        written.notice_repeats()
         self._may_stream = written.size < LONG_ARGUMENTS
         return not (self._may_stream or written.has_whole_arguments()) and self._reader.can_stream(written.arguments)
 
@@ -57,7 +57,7 @@ class PendingCall:
 
     def read(self, *, may_be_cut: bool = False) -> None:
         """Reads the arguments once the reply has ended. Those that the token limit has cut are left unread."""
-        self.written.notice_repeats(is_over=True)
+        self.written.notice_repeats()
         written = self.written.arguments
         if may_be_cut and not is_object(written):
             return
