@@ -9,9 +9,7 @@ from typing import Any, NoReturn, get_origin, override
 
 from proxy.cli.check.command import check
 from proxy.server.run import serve
-from proxy.settings import Settings, SettingsError, load_settings
-
-_FILE_ONLY = ("engine", "tenant")
+from proxy.settings import FILE_ONLY, Settings, SettingsError, load_settings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
     )
     flags.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     for name, field in Settings.model_fields.items():
-        if name not in _FILE_ONLY:
+        if name not in FILE_ONLY:
             repeats = get_origin(field.annotation) in (list, dict)
             shown = isinstance(field.default, str | int | float)
             note = " (repeats)" if repeats else f" (default: {field.default})" if shown else ""
