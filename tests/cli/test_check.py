@@ -15,6 +15,8 @@ from tests.support.engine import PADDING, Answer, Refusal, ScriptedEngine, call,
 from tests.support.processes import RedisServer, free_port
 
 USAGE = {"prompt_tokens": 200, "completion_tokens": 2}
+WITH_TOOL = USAGE | {"prompt_tokens": 260}
+CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
 SOUND = {
     "plain": Answer(["61,", PADDING, " 62"], usage=USAGE | {"prompt_tokens_details": {"cached_tokens": 192}}),
     "tools": Answer([call("get_weather", {"city": "Oslo"})], "tool_calls"),
@@ -75,10 +77,14 @@ def test_a_sound_set_up_passes_with_short_generations(run_check, fake_vllm, tmp_
     ("fault", "problems", "fix"),
     [
         ({"tools": Refusal(400, '"auto" tool choice requires a flag')}, {"tool calls": "FAIL"}, "--tool-call-parser"),
-        ({"tools": Answer(['<call>{"name": "get_weather"}</call>'])}, {"tool calls": "FAIL"}, "--tool-call-parser"),
+        ({"tools": Answer(["<use>get_weather: Oslo</use>"])}, {"tool calls": "FAIL"}, "--tool-call-parser"),
         ({"tools": Answer([call("get_weather", '{"city": O')])}, {"tool calls": "FAIL"}, "garbled"),
-        ({"tools": Answer(["It is sunny."])}, {"tool calls": "warn"}, "made no call"),
-        ({"tools": Answer([thought("Hmm")], "length")}, {"tool calls": "skip"}, "had not answered"),
+        ({"tools": Answer(['<tool_call>{"name": "get_weather", ?'])}, {"tool calls": "FAIL"}, "--tool-call-parser"),
+        ({"tools": Answer([], usage=WITH_TOOL | {"completion_tokens": 30})}, {"tool calls": "FAIL"}, "none came"),
+        ({"tools": Answer(["Hmm.</think>Yes.", *SOUND["tools"].steps])}, {"reasoning": "warn"}, "clients will see"),
+        ({"tools": Answer(["It is sunny."], usage=WITH_TOOL)}, {"tool calls": "warn"}, "trained for tools"),
+        ({"tools": Answer(["It is sunny."], usage=None)}, {"tool calls": "warn"}, "made no call"),
+        ({"tools": Answer([thought("Hmm")], "length", WITH_TOOL)}, {"tool calls": "skip"}, "had not answered"),
         ({"tools": Refusal(500, "tools need a flag")}, {"tool calls": "FAIL"}, "--tool-call-parser"),
         ({"tools": Refusal(503)}, {"tool calls": "FAIL"}, "see its log"),
         ({"response_format": Answer(["Oslo."])}, {"schema": "FAIL"}, "--reasoning-parser"),
@@ -97,6 +103,38 @@ def test_each_fault_of_an_engine_is_named_with_its_fix(run_check, fake_vllm, fau
     checked = run_check()
     assert (checked.problems, checked.code) == (problems, int("FAIL" in problems.values()))
     assert checked.says(fix)
+
+
+@pytest.mark.parametrize("answer", [Answer(["Sunny."], usage=USAGE), Answer([thought("Hmm")], "length", USAGE)])
+def test_a_template_that_ignores_tools_is_named_and_no_parser_is_blamed(run_check, fake_vllm, answer):
+    behave(fake_vllm, tools=answer)
+    checked = run_check()
+    assert checked.problems == {"tool calls": "FAIL"}
+    assert checked.says("200 tokens with one, and 200 without") and checked.says("--chat-template")
+    assert not checked.says("-parser")
+
+
+@pytest.mark.parametrize(
+    ("steps", "topics", "flags"),
+    [
+        ([CALL], ["tool calls"], {"--tool-call-parser"}),
+        ([thought(f"I will ask.\n{CALL}")], ["tool calls"], {"--reasoning-parser", "--tool-call-parser"}),
+        (["<thi", "nk>Try get_weather().</think>", *SOUND["tools"].steps], ["reasoning"], {"--reasoning-parser"}),
+        ([f"<think>Hmm.</think>{CALL}"], ["tool calls", "reasoning"], {"--reasoning-parser", "--tool-call-parser"}),
+    ],
+    ids=["call as text", "call in reasoning", "reasoning as text", "both"],
+)
+def test_a_missing_parser_is_named_though_the_gateway_mends_the_reply(run_check, fake_vllm, steps, topics, flags):
+    behave(fake_vllm, tools=Answer(steps))
+    checked = run_check()
+    assert (checked.code, checked.problems) == (0, dict.fromkeys(topics, "warn"))
+    assert checked.says("The gateway mends that") and set(re.findall(r"--[\w-]+-parser", checked.text)) == flags
+
+
+def test_reasoning_that_the_engine_parses_passes(run_check, fake_vllm):
+    behave(fake_vllm, tools=Answer([thought("Hmm."), *SOUND["tools"].steps]))
+    checked = run_check()
+    assert checked.problems == {} and checked.says("ok reasoning")
 
 
 def test_the_fix_is_for_the_kind_of_engine(run_check, fake_vllm):

@@ -9,6 +9,7 @@ import aiohttp
 
 from proxy.cli.check.findings import Finding, Section, Verdict
 from proxy.cli.check.fixes import fix_for
+from proxy.cli.check.parsers import FEWEST_TOOL_TOKENS, Diagnosis, diagnose_call, diagnose_reasoning
 from proxy.engines import quirks
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.chat_client import ChatClient
@@ -41,6 +42,7 @@ _COUNTING = f"Go on counting: {', '.join(map(str, range(1, 61)))},"
 _CITIES = ["Oslo", "Lima"]
 _CITY = object_schema(["city"], city={"type": "string", "enum": _CITIES})
 _WEATHER = Tool(ToolKey("function", None, "get_weather"), "Gives the weather in a city.", _CITY)
+_ASK_WEATHER = "What is the weather in Oslo? Use the tool."
 _CALLER = Caller("check", request_id="check")
 
 
@@ -64,6 +66,7 @@ class _EngineCheck:
         self._router = Router(alone, UpstreamAuth(alone))
         self._model = ""
         self._pieces = 0
+        self._replies: list[ChunkAssembler] = []
 
     async def run(self) -> AsyncIterator[Finding]:
         yield (reached := await self._reachable())
@@ -88,14 +91,17 @@ class _EngineCheck:
                 yield self._found(topic, *await trial())
             except ApiError as error:
                 yield self._refused(topic, error)
+        if reasoning := diagnose_reasoning(self._replies):
+            yield self._found("reasoning", *reasoning)
 
     def _refused(self, topic: str, error: ApiError) -> Finding:
         if isinstance(error, EngineError) and (error.retryable or error.status == 504):
             return Finding("FAIL", topic, error.message, "The engine is busy or unwell: see its log, and check again.")
         return self._found(topic, "FAIL", error.message)
 
-    def _found(self, topic: str, verdict: Verdict, seen: str) -> Finding:
-        return Finding(verdict, topic, seen, fix_for(topic, self._engine.kind) if verdict in ("warn", "FAIL") else "")
+    def _found(self, topic: str, verdict: Verdict, seen: str, cause: str | None = None) -> Finding:
+        fix = fix_for(cause or topic, self._engine.kind) if verdict in ("warn", "FAIL") else ""
+        return Finding(verdict, topic, seen, fix)
 
     async def _reachable(self) -> Finding:
         started = perf_counter()
@@ -144,12 +150,14 @@ class _EngineCheck:
         completions = ChatClient(self._router, ModelRoute(self._model, False), TurnReport(_CALLER, "sse"), flush)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return await completions.generate(
+                reply = await completions.generate(
                     request.with_fields(response_format=form),
                     lambda: ChunkAssembler(output, ReplyOptions(allowed_tools, json=form is not None)),
                 )
         except TimeoutError:
             raise timed_out(_ANSWER_SECONDS) from None
+        self._replies.append(reply)
+        return reply
 
     async def _first_answer(self) -> ChunkAssembler:
         """Settles on the first model that can chat. To try every one could make an engine load them all."""
@@ -184,39 +192,39 @@ class _EngineCheck:
             return self._found("token counts", "warn", "its stream has none")
         return self._found("token counts", "ok", f"{reply.usage.prompt_tokens} in, {reply.usage.completion_tokens} out")
 
-    async def _context_length(self) -> tuple[Verdict, str]:
+    async def _context_length(self) -> Diagnosis:
         if (length := await quirks.context_length(self._engine, self._model, _CALLER)) is None:
-            return "skip", "it does not say"
+            return Diagnosis("skip", "it does not say")
         if length < _AGENT_CONTEXT:
-            return "warn", f"{length:,} tokens, which a coding agent soon fills"
-        return "ok", f"{length:,} tokens"
+            return Diagnosis("warn", f"{length:,} tokens, which a coding agent soon fills")
+        return Diagnosis("ok", f"{length:,} tokens")
 
-    async def _cached_tokens(self) -> tuple[Verdict, str]:
+    async def _cached_tokens(self) -> Diagnosis:
         usage = (await self._generate(_COUNTING, 1)).usage
         if usage and usage.prompt_tokens_details and (cached := usage.prompt_tokens_details.cached_tokens):
-            return "ok", f"{cached} of {usage.prompt_tokens} for a repeated prompt"
-        return "warn", "it reports none for a repeated prompt"
+            return Diagnosis("ok", f"{cached} of {usage.prompt_tokens} for a repeated prompt")
+        return Diagnosis("warn", "it reports none for a repeated prompt")
 
-    async def _tool_calls(self) -> tuple[Verdict, str]:
-        allowed_tools = Toolset([_WEATHER]).allowed_tools("auto")
-        reply = await self._generate("What is the weather in Oslo? Use the tool.", _ROOM_TO_THINK, allowed_tools)
-        for tool, call in reply.calls.accepted:
-            if tool is _WEATHER and isinstance(parse_leniently(call.arguments), dict):
-                return "ok", f"{call.name}({' '.join(call.arguments.split())})"
-        if reply.calls.made and not reply.incomplete_reason:
-            return "FAIL", f"the call came garbled: {quoted(reply.calls.made[0].name + reply.calls.made[0].arguments)}"
-        if _WEATHER.key.name in reply.text and re.search(r"[{<]|\w\(", reply.text):
-            return "FAIL", f"the call came as text: {quoted(reply.text)}"
-        return _undecided(reply) or ("warn", f"the model made no call, and said {quoted(reply.text)}")
+    async def _tool_calls(self) -> Diagnosis:
+        reply = await self._generate(_ASK_WEATHER, _ROOM_TO_THINK, Toolset([_WEATHER]).allowed_tools("auto"))
+        if diagnosis := diagnose_call(reply, _WEATHER):
+            return diagnosis
+        offered, plain = _prompt_tokens(reply), _prompt_tokens(await self._generate(_ASK_WEATHER, 1))
+        if offered and plain and offered - plain < FEWEST_TOOL_TOKENS:
+            seen = f"the chat template ignores tools: the prompt has {offered} tokens with one, and {plain} without"
+            return Diagnosis("FAIL", seen, "template")
+        return _undecided(reply) or Diagnosis(
+            "warn", f"the model made no call, and said {quoted(reply.text)}", "no call"
+        )
 
-    async def _schema(self) -> tuple[Verdict, str]:
+    async def _schema(self) -> Diagnosis:
         # The question does not mention JSON, so only an engine that enforces the schema can pass.
         schema = _CITY | {"additionalProperties": False}
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema, "strict": True}}
         reply = await self._generate("Name the capital of Norway.", _ROOM_TO_THINK, form=form)
         if parse_leniently(reply.text) in [{"city": city} for city in _CITIES]:
-            return "ok", "enforced"
-        return _undecided(reply) or ("FAIL", f"it was ignored: {quoted(reply.text)}")
+            return Diagnosis("ok", "enforced")
+        return _undecided(reply) or Diagnosis("FAIL", f"it was ignored: {quoted(reply.text)}")
 
 
 def _unreachable(error: EngineError) -> Finding:
@@ -229,7 +237,11 @@ def _unreachable(error: EngineError) -> Finding:
     return Finding("FAIL", "reachable", seen, fix)
 
 
-def _undecided(reply: ChunkAssembler) -> tuple[Verdict, str] | None:
+def _prompt_tokens(reply: ChunkAssembler) -> int | None:
+    return reply.usage.prompt_tokens if reply.usage else None
+
+
+def _undecided(reply: ChunkAssembler) -> Diagnosis | None:
     if reply.incomplete_reason and not reply.text.strip():
-        return "skip", f"the model had not answered after {_ROOM_TO_THINK} tokens"
+        return Diagnosis("skip", f"the model had not answered after {_ROOM_TO_THINK} tokens")
     return None

@@ -1,4 +1,4 @@
-"""What to change on each kind of engine, by the name of the check that it failed."""
+"""What to change on each kind of engine, by the name of the check that it failed or of the cause."""
 
 from proxy.settings import EngineKind
 
@@ -19,10 +19,33 @@ _FIXES: dict[str, dict[EngineKind, str]] = {
     "tool calls": {
         "vllm": "Start vLLM with --enable-auto-tool-choice and the --tool-call-parser for this model.",
         "sglang": "Start SGLang with the --tool-call-parser for this model.",
-        "llama.cpp": "Start llama-server with --jinja, and a model or --chat-template-file that knows tools.",
+        "llama.cpp": "Start llama-server with --jinja and the model's own template, and without --skip-chat-parsing.",
         "ollama": "Use a model for which `ollama show` lists tools.",
         "tensorrt-llm": "Start trtllm-serve with the --tool_parser for this model.",
-        "generic": "Use a model trained for tools, and turn on the engine's tool-call parser.",
+        "generic": "Turn on the engine's tool-call parser for this model.",
+    },
+    "template": {
+        "vllm": "Give vLLM a --chat-template that renders tools. No parser helps until then.",
+        "sglang": "Give SGLang a --chat-template that renders tools. No parser helps until then.",
+        "llama.cpp": "Start llama-server with --jinja, and a --chat-template-file that renders tools.",
+        "ollama": "Use a model whose TEMPLATE renders .Tools.",
+        "generic": "Give the engine a chat template that renders tools.",
+    },
+    "no call": {
+        "generic": "Use a model trained for tools, with the chat template that its makers give for them.",
+    },
+    "call in reasoning": {
+        "vllm": "Start vLLM with both the --reasoning-parser and the --tool-call-parser for this model.",
+        "sglang": "Start SGLang with both the --reasoning-parser and the --tool-call-parser for this model.",
+        "generic": "Use a release of the engine whose parser of reasoning stops at this model's calls.",
+    },
+    "reasoning": {
+        "vllm": "Start vLLM with the --reasoning-parser for this model.",
+        "sglang": "Start SGLang with the --reasoning-parser for this model.",
+        "llama.cpp": "Start llama-server with --reasoning-format deepseek, and without --skip-chat-parsing.",
+        "ollama": "Use a model for which `ollama show` lists thinking.",
+        "tensorrt-llm": "Start trtllm-serve with the --reasoning_parser for this model.",
+        "generic": "Turn on the engine's reasoning parser.",
     },
     "schema": {
         "vllm": "For a model that reasons, start vLLM with its --reasoning-parser.",
