@@ -1,11 +1,13 @@
 """Requests and checks that the standalone gateway's tests share with the middleware's."""
 
 import contextlib
+import json
 
 from tests.support.processes import until
 
 # The model writes about ten tokens a second, so every turn is short.
 SHORT = {"model": "m", "temperature": 0, "max_output_tokens": 8}
+ROOMY = SHORT | {"max_output_tokens": 100}
 # A turn that goes on until it is stopped.
 ENDLESS = {"input": "Count.", "max_output_tokens": 4000, "ignore_eos": True}
 # This fills several blocks of an engine's cache.
@@ -14,6 +16,15 @@ LONG_QUESTION = f"Go on counting: {', '.join(map(str, range(1, 21)))},"
 
 def system(content):
     return {"role": "system", "content": content}
+
+
+def call_of(name, arguments):
+    """A call in the dialect that both engines' parsers read."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def call_for(city):
+    return call_of("weather", {"city": city})
 
 
 @contextlib.asynccontextmanager

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.real_engines.servers import CACHE_BLOCK
-from tests.real_engines.steps import SHORT
+from tests.real_engines.steps import ROOMY, call_for
 from tests.support.client import WEATHER, after, function_output, items_of
 
 CITY = {
@@ -17,15 +17,10 @@ CITY = {
     "additionalProperties": False,
 }
 STRICT_WEATHER = WEATHER | {"parameters": CITY, "strict": True}
-ROOMY = SHORT | {"max_output_tokens": 100}
 
 
 class Capital(BaseModel):
     city: Literal["Oslo", "Lima"]
-
-
-def call_for(city):
-    return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
 async def test_a_call_and_then_its_result(sdk, real_engine):
