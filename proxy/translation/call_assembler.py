@@ -5,6 +5,7 @@ import re
 from proxy.translation.call_fragments import CallSorter, ModelCall
 from proxy.translation.output import OutputBuilder
 from proxy.translation.pending_call import PendingCall
+from proxy.translation.repair.arguments import with_nulls
 from proxy.translation.repair.markup_reader import WrittenCall
 from proxy.translation.repair.slips import Slip
 from proxy.translation.text_assembler import TextAssembler
@@ -27,7 +28,7 @@ class CallAssembler:
     def __init__(
         self, output: OutputBuilder, text_assembler: TextAssembler, allowed_tools: AllowedTools, *, parallel: bool
     ) -> None:
-        self._sorter = CallSorter()
+        self._sorter = CallSorter(allowed_tools.needs_arguments)
         self.made = self._sorter.calls
         self.accepted: list[PendingCall] = []
         """The calls that the request allows."""
@@ -69,7 +70,9 @@ class CallAssembler:
     def add_written(self, calls: list[WrittenCall]) -> None:
         """Adds calls that came as text. Some engines leave in the text a call that they have also found."""
         found = {_gist(call.name, call.arguments) for call in self.made}
-        for name, arguments in calls:
+        for name, arguments, is_untyped in calls:
+            if is_untyped and (tool := self._allowed_tools.offered(name)):
+                arguments = with_nulls(arguments, tool.schema)
             if _gist(name, arguments) not in found:
                 self.made.append(call := ModelCall(new_call_id(), name, is_from_text=True))
                 call.add(arguments)

@@ -1,5 +1,6 @@
 """Sorts the deltas of a generation's tool calls into calls, however oddly an engine cuts and labels them."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from msgspec import Struct
@@ -24,6 +25,8 @@ class ModelCall(Struct, eq=False):
     size: int = 0
     is_odd: bool = False
     """Its fragments did not simply follow one another."""
+    has_own_id: bool = False
+    """The engine gave it one."""
     is_from_text: bool = False
     is_decided: bool = False
     """The name is whole, and the call has been accepted or dropped."""
@@ -71,10 +74,11 @@ class ModelCall(Struct, eq=False):
 
 
 class CallSorter:
-    """Finds the call that each delta belongs to."""
+    """Finds the call that each delta belongs to. `needs_arguments` says whether a tool has required members."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_arguments: Callable[[str], bool]) -> None:
         self.calls: list[ModelCall] = []
+        self._needs_arguments = needs_arguments
         self._by_id: dict[tuple[int | None, str], ModelCall] = {}
         self._by_index: dict[int | None, ModelCall] = {}
         self._ids: set[str] = set()
@@ -85,14 +89,15 @@ class CallSorter:
         if call is None:
             call = self._relabelled(delta, name, fragment)
         elif name and (name != call.name or fragment.startswith("{")) and call.has_whole_arguments():
-            # Some engines give every call the same id and index, and some end by repeating a call whole.
-            is_same = bool(delta.id) and name == call.name
-            if is_same and parse(fragment) == parse(call.arguments):
+            # Some engines give every call the same id and index, or none. Others end by repeating a call whole.
+            is_same = name == call.name and (call.has_own_id or len(call.fragments) > 1)
+            if is_same and parse(fragment) in ({}, parse(call.arguments)):
                 call.is_odd = True
                 return None
             call = call if is_same and call.arguments == "{}" else None
         call = call or self._start(delta.id)
         if delta.id:
+            call.has_own_id = True
             self._by_id[delta.index, delta.id] = self._by_id[None, delta.id] = call
         self._by_index[delta.index] = self._by_index[None] = call
         return call
@@ -102,9 +107,8 @@ class CallSorter:
         call = self._by_index.get(delta.index)
         if call is None or (name and name != call.name):
             return None
-        if (name or not fragment) and call.has_whole_arguments():
-            return None
-        if name and not call.size and (not fragment or is_object(fragment)):  # The earlier call takes no arguments.
+        is_placeholder = call.size <= len("{}") and self._needs_arguments(call.name)
+        if (name or not fragment) and not is_placeholder and call.has_whole_arguments():
             return None
         call.is_odd = True
         return call

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from proxy.translation.call_assembler import CallAssembler
 from proxy.translation.output import OutputBuilder
-from proxy.translation.repair.markup_scanner import MarkupScanner
+from proxy.translation.repair.markup_scanner import Ending, MarkupScanner
 from proxy.translation.repair.quoting import IsInPrompt
 from proxy.translation.repair.reasoning_splitter import Piece, ReasoningSplitter
 from proxy.translation.repair.slips import Slip
@@ -154,19 +154,21 @@ class ChunkAssembler:
             self._text.add_reasoning(held)
         self._reasoning_scanner = None
 
+    def _ending(self, *, beside_calls: bool = False) -> Ending:
+        return Ending.CUT_OFF if self.incomplete_reason else Ending.BESIDE_CALLS if beside_calls else Ending.FINISHED
+
     def _end_text(self, *, beside_calls: bool) -> None:
-        cut_off = bool(self.incomplete_reason)
-        self._add(self._splitter.end(cut_off=cut_off))
+        self._add(self._splitter.end(cut_off=bool(self.incomplete_reason)))
         if beside_calls:
             self._end_reasoning()
-        if self._text_scanner and (rest := self._text_scanner.end(cut_off=cut_off, beside_calls=beside_calls)):
+        if self._text_scanner and (rest := self._text_scanner.end(self._ending(beside_calls=beside_calls))):
             self._text.add_text(rest)
 
     def end(self) -> None:
         """Takes the end of the engine's stream. Raises MalformedReply unless the answer was whole."""
         cut_off = bool(self.incomplete_reason)
         self._end_text(beside_calls=bool(self.calls.made))
-        if self._reasoning_scanner and (rest := self._reasoning_scanner.end(cut_off=cut_off)):
+        if self._reasoning_scanner and (rest := self._reasoning_scanner.end(self._ending())):
             self._text.add_reasoning(rest)
         self._text.end()
         if self.finish_reason is None:
@@ -176,6 +178,8 @@ class ChunkAssembler:
         self._take_calls(self._text_scanner, Slip.CALL_AS_TEXT)
         self._take_calls(self._reasoning_scanner, Slip.CALL_IN_REASONING)
         self.calls.end(cut_off=cut_off)
+        if self.finish_reason == "tool_calls" and self._expected.allowed_tools.tools and not self.calls.made:
+            self.has_unreadable_call = True  # The engine's parser has swallowed it.
 
     def _take_calls(self, scanner: MarkupScanner | None, slip: Slip) -> None:
         if scanner and scanner.is_broken:

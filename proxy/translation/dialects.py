@@ -48,10 +48,15 @@ SECTIONS = {
 """The blocks that may also follow another block, by their openers."""
 
 
+STRIPPED_HARMONY = Block(("assistantfinal", "assistantcommentary"), is_reasoning=True)
+"""Harmony's reasoning when an engine drops special tokens. It opens with `analysis`, run into the first word."""
+
+
 def _deepseek(*tags: str) -> list[str]:
     """DeepSeek's tags have full-width bars, and some have a block for a space. Models also write them in ASCII."""
     wide = [tag.replace("|", "\uff5c") for tag in tags]
-    return [*tags, *wide, *(tag.replace("_", "▁") for tag in [*tags, *wide] if "DSML" not in tag)]
+    doubled = [tag.replace("|", "\uff5c\uff5c") for tag in tags if "DSML" in tag]
+    return [*tags, *wide, *doubled, *(tag.replace("_", "▁") for tag in [*tags, *wide] if "DSML" not in tag)]
 
 
 _XML_WRAPPERS = (
@@ -65,6 +70,7 @@ CALL_OPENERS = (
     *_deepseek("<|tool_calls_begin|>", "<|tool_call_begin|>", *(f"<{name}>" for name in _DSML_WRAPPERS)),
     "<|tool_calls_section_begin|>",  # Kimi
     "[TOOL_CALLS]",  # Mistral
+    "[TOOL_REQUEST]",  # LM Studio's own prompt
     "<|python_tag|>",  # Llama 3
     "<|python_start|>",  # Llama 4
     "<|tool_call|>",  # Granite, Phi
@@ -80,7 +86,8 @@ CALL_CLOSERS = (
     *_deepseek("<|tool_calls_end|>", "<|tool_call_end|>", "</|DSML|invoke>", "</|DSML| invoke>"),
     *_deepseek(*(f"</{name}>" for name in _DSML_WRAPPERS)),
     *("<|tool_calls_section_end|>", "<|python_end|>", "<|/tool_call|>", "<tool_call|>", "<end_function_call>"),
-    *("<|call|>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
+    *("<|call|>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "[END_TOOL_REQUEST]"),
+    *("</s>", "<|endoftext|>", "<|observation|>", "<|tool_response>", "<turn|>", *_deepseek("<|end_of_sentence|>")),
 )
 """Tags that come after a call."""
 
@@ -90,19 +97,24 @@ SELF_OPENERS = (
 )
 """The starts of the heads below that need no opener before them."""
 
+BARE_HEADS = ("to=", "commentaryto=", "call:")
+"""Those that are left when an engine drops special tokens, without their blanks. They count only at the start."""
+
 
 class Body(Enum):
     """How the arguments are written after a call's head."""
 
     JSON_OR_TAGS = auto()
     """One JSON object, or each argument between tags."""
+    JSON_OR_TEXT = auto()
+    """One JSON object, or a custom tool's bare text."""
     GEMMA = auto()
     """An object with bare keys, whose strings are between special tokens."""
 
 
 _NAME = r"(?P<name>[\w.:/-]{1,128})"
 _BAR, _GAP = r"[|\uff5c]", "[_▁]"
-_DSML = rf"(?:{_BAR}DSML{_BAR} ?)?"
+_DSML = rf"(?:{_BAR}+DSML{_BAR}+ ?)?"
 _SEPARATOR = rf"<{_BAR}tool{_GAP}sep{_BAR}>"
 _CHANNEL = r"<\|channel\|>\w+"
 
@@ -116,8 +128,10 @@ CALL_HEADS = tuple(
         # Harmony, with the recipient before the channel or after it
         (
             rf"(?:{_CHANNEL} ?)?to={_NAME}(?: ?(?:{_CHANNEL}|<\|constrain\|> ?\w+|json|code)){{0,3}} ?<\|message\|>",
-            Body.JSON_OR_TAGS,
+            Body.JSON_OR_TEXT,
         ),
+        # Harmony without its special tokens
+        (rf"(?:commentary )?to={_NAME}(?: (?:json|code))?\s*(?=\{{)", Body.JSON_OR_TAGS),
         # DeepSeek V3 and R1
         (rf"function{_SEPARATOR}{_NAME}\s*```(?:json)?", Body.JSON_OR_TAGS),
         # DeepSeek V3.1, Kimi, Mistral
@@ -138,12 +152,15 @@ _END_OF_ARGUMENT = rf"(?=\s*(?:<{_DSML}param|<arg_key>|</{_DSML}(?:function|invo
 ARGUMENT_TAGS = tuple(
     re.compile(rf"\s*{tags}{_END_OF_ARGUMENT}", re.DOTALL)
     for tags in (
-        r"<parameter=(?P<key>[^<>\n]{1,128})>\n?(?P<value>.*?)\n?</parameter>",
+        r"<parameter=(?P<key>[^<>\n]{1,128})>(?:\r?\n)?(?P<value>.*?)(?:\r?\n)?</parameter>",
         rf"""<{_DSML}param(?:eter)? name=["']?(?P<key>[^<>\n"']{{1,128}})["']?(?: string="(?P<string>\w+)")?>"""
         rf"(?P<value>.*?)</{_DSML}param(?:eter)?>",
         r"<arg_key>(?P<key>[^<>]{1,128})</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
     )
 )
 """One argument. Its value may hold the closing tag, so it ends only at one that more markup follows."""
+
+ARGUMENT_OPENER = re.compile(rf"<{_DSML}(?:parameter[= ]|param name|arg_key>|function=|invoke name)")
+"""In a value, it shows that the closing tag before it is missing."""
 
 GEMMA_QUOTES = ('<|"|>', "<escape>")

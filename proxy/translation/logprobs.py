@@ -1,11 +1,16 @@
 """Gives each piece of an answer the logprobs of its own tokens."""
 
 import re
+from bisect import bisect_left
+from itertools import accumulate
 
+from proxy.translation.dialects import REASONING_TAGS
 from proxy.wire.chat import Alternative, Logprob
 from proxy.wire.codec import Json
 
 _SPECIAL_TOKEN = re.compile(rb"<[^<>]+>|\[/?[A-Z_]+\]")
+_REASONING_CLOSERS = {closer.encode() for closer in (*REASONING_TAGS.values(), "<|end|>")}
+_MOST_MATCHES = 64
 
 
 class PendingLogprobs:
@@ -20,30 +25,43 @@ class PendingLogprobs:
             shown: Json = _shown(token) | {"top_logprobs": [_shown(other) for other in token.top_logprobs or ()]}
             self.tokens.append((bytes(byte % 256 for byte in shown["bytes"]), shown))
 
-    def take_or_all(self, text: str) -> list[Json]:
-        """As `take`. If the tokens do not spell the text, as when an engine gives their ids, it takes all."""
-        if (taken := self.take(text)) is None:
-            taken, self.tokens = [shown for _, shown in self.tokens if shown], []
+    def skip_reasoning(self, text: str, *, may_be_absent: bool) -> None:
+        """Drops the tokens of some reasoning. If it `may_be_absent`, the engine may have given none for it."""
+        if self._take(text) is None:
+            closers = (index for index, (spelling, _) in enumerate(self.tokens, 1) if spelling in _REASONING_CLOSERS)
+            del self.tokens[: next(closers, 0 if may_be_absent else len(self.tokens))]
+
+    def take(self, text: str) -> list[Json]:
+        """Removes the tokens up to the end of the text, and returns those within it.
+
+        If they do not spell it, as when an engine gives their ids, that is all but the special ones.
+        """
+        if (taken := self._take(text)) is None:
+            taken = [shown for spelling, shown in self.tokens if shown and not _SPECIAL_TOKEN.fullmatch(spelling)]
+            self.tokens = []
         return taken
 
-    def take(self, text: str) -> list[Json] | None:
-        """Removes the tokens up to the end of the text, and returns those within it, or None if they lack it."""
+    def _take(self, text: str) -> list[Json] | None:
         wanted, tokens = text.encode(), self.tokens
-        # A short answer could otherwise be found inside a tag.
-        spellings = [b"" if _SPECIAL_TOKEN.fullmatch(each) and each not in wanted else each for each, _ in tokens]
-        start = b"".join(spellings).find(wanted)
-        if start < 0:
+        ends = list(accumulate(len(spelling) for spelling, _ in tokens))
+        if (start := _position(wanted, b"".join(spelling for spelling, _ in tokens), {0, *ends})) < 0:
             return None
-        taken, position, end = [], 0, start + len(wanted)
-        for index, spelling in enumerate(spellings):
-            position += len(spelling)
-            own_bytes, shown = tokens[index]
-            if shown and (position > start or (position == start and not own_bytes)):  # Half a character has none.
-                taken.append(shown)
-            if position >= end:
-                self.tokens = [(spelling[end - position :], None)] * (position > end) + tokens[index + 1 :]
-                break
-        return taken
+        end = start + len(wanted)
+        last = bisect_left(ends, end)
+        self.tokens = [(tokens[last][0][end - ends[last] :], None)] * (ends[last] > end) + tokens[last + 1 :]
+        within = zip(tokens[: last + 1], ends, strict=False)
+        # Half a character has no bytes.
+        return [shown for (spelling, shown), at in within if shown and (at > start or (at == start and not spelling))]
+
+
+def _position(wanted: bytes, spelt: bytes, boundaries: set[int]) -> int:
+    """Where the text is, or -1. A short one may also be inside some other token, so whole tokens count first."""
+    first = at = spelt.find(wanted)
+    for _ in range(_MOST_MATCHES):
+        if at < 0 or (at + len(wanted) in boundaries and (at in boundaries or spelt[at - 1 : at].isspace())):
+            break
+        at = spelt.find(wanted, at + 1)
+    return first if at < 0 else at
 
 
 def _shown(token: Alternative) -> Json:

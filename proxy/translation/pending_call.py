@@ -3,6 +3,7 @@
 from proxy.translation.call_fragments import ModelCall
 from proxy.translation.channels import Channel
 from proxy.translation.output import OpenItem, OutputBuilder
+from proxy.translation.repair import names
 from proxy.translation.repair.arguments import ArgumentReader, Arguments, FunctionArguments
 from proxy.translation.repair.custom_input import CustomInput
 from proxy.translation.repair.slips import InvalidArguments
@@ -28,9 +29,9 @@ class PendingCall:
         self._output = output
         self._form = form = None if tool.hosted else CLIENT_TOOL_KINDS[tool.key.kind].form
         self._may_stream = isinstance(form, Channel)
-        self._reader: ArgumentReader = FunctionArguments(tool.schema)
+        self._reader: ArgumentReader = FunctionArguments(tool.key.name, tool.schema)
         if tool.key.kind == "custom":
-            self._reader = CustomInput(tool.schema, f"{tool.key.name} {tool.description}")
+            self._reader = CustomInput(tool.key.name, tool.schema, takes_patch=tool.takes_patch)
         self._shown: list[str] = []
 
     def has_run_long(self) -> bool:
@@ -62,6 +63,8 @@ class PendingCall:
         if may_be_cut and not is_object(written):
             return
         try:
+            if written.strip() in ("", "{}") and names.holds_arguments(self.written.name):
+                raise InvalidArguments("they are inside the tool's name")
             arguments = self._reader.whole(written)
             if not arguments.text.startswith("".join(self._shown)):
                 raise InvalidArguments("they were begun twice")

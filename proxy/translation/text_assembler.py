@@ -35,8 +35,8 @@ class TextAssembler:
 
     def add_reasoning(self, text: str) -> None:
         self.reasoning_texts.append(text)
-        if self.logprobs.tokens and self.logprobs.take(text) is None and not self.reasoning.is_shown:
-            self.logprobs.tokens.clear()  # Some of them may be the reasoning's.
+        if self.logprobs.tokens:
+            self.logprobs.skip_reasoning(text, may_be_absent=len(self.reasoning_texts) == 1 and self.reasoning.is_shown)
         if self.reasoning.item is None:
             if text.isspace():
                 return
@@ -62,7 +62,7 @@ class TextAssembler:
         self._open_message().write(REFUSAL, text)
 
     def _write(self, text: str) -> None:
-        logprobs = self.logprobs.take_or_all(text) if self.logprobs.tokens else ()
+        logprobs = self.logprobs.take(text) if self.logprobs.tokens else ()
         (self._message or self._open_message()).write(TEXT, text, logprobs)
 
     def _open_message(self) -> OpenItem:

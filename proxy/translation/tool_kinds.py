@@ -4,6 +4,7 @@ An adapter replays a past call as a function's arguments, and restores a model's
 Restoring raises InvalidArguments where the item would be a guess, or would do nothing.
 """
 
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,8 +79,10 @@ def _restore_shell(arguments: str) -> Json:
         commands = [commands]
     elif "commands" not in given and " " not in str(commands[0]):  # A program and its arguments.
         commands = [shlex.join(map(str, commands))]
+    if not all(isinstance(command, str) and command.strip() for command in commands):
+        raise InvalidArguments("each of 'commands' must be a command line")
     action = {
-        "commands": [str(command) for command in commands],
+        "commands": commands,
         "timeout_ms": _whole_number(given.get("timeout_ms")),
         "max_output_length": _whole_number(given.get("max_output_length")),
     }
@@ -110,12 +113,13 @@ def _restore_patch(arguments: str) -> Json:
     given = _object(arguments)
     if isinstance(given.get("operation"), dict):
         given = given["operation"]
-    if not str(given.get("diff")).startswith(("+", "@@")) and (patch := patches.patch_in(given)):
+    kind = str(given.get("type") or given.get("operation") or "").removesuffix("_file")
+    if patch := patches.patch_in(given.get("diff") or given.get("input") or given.get("patch")):
         inner = patches.as_operation(patch)
-        if given.get("path") not in (None, inner["path"]):
-            raise InvalidArguments("'path' is not the file that the patch names")
-        given = inner
-    kind = str(given.get("type") or given.get("operation") or "update").removesuffix("_file")
+        if given.get("path") not in (None, inner["path"]) or (kind and inner["type"] != f"{kind}_file"):
+            raise InvalidArguments("'type' and 'path' are not those of the patch")
+        given, kind = inner, inner["type"].removesuffix("_file")
+    kind = kind or "update"
     path, diff = given.get("path"), given.get("diff")
     if kind not in ("create", "update", "delete"):
         raise InvalidArguments("'type' must be create_file, update_file or delete_file")
@@ -125,8 +129,10 @@ def _restore_patch(arguments: str) -> Json:
         return {"operation": {"type": "delete_file", "path": path}}
     if kind == "create" and not diff and isinstance(content := given.get("content"), str):
         diff = "".join(f"+{line}\n" for line in content.removesuffix("\n").split("\n"))
-    if not isinstance(diff, str) or (kind == "update" and not diff.strip()):
+    if not isinstance(diff, str):
         raise InvalidArguments("'diff' is missing")
+    if (diff or kind == "update") and (diff.startswith("```") or not re.search("^[+-]", diff, re.MULTILINE)):
+        raise InvalidArguments("'diff' must be bare lines, with '+' or '-' before those that change")
     return {"operation": {"type": f"{kind}_file", "path": path, "diff": diff}}
 
 

@@ -10,7 +10,7 @@ from types import EllipsisType
 
 from proxy.translation.entries import ToolKey, joined
 from proxy.translation.footprint import footprint
-from proxy.translation.repair import names
+from proxy.translation.repair import names, patches
 from proxy.translation.tool_kinds import CLIENT_TOOL_KINDS
 from proxy.wire import tools as wire
 from proxy.wire.codec import Json, encode
@@ -36,6 +36,8 @@ class Tool:
     deferred: bool = False
     group_description: str | None = None
     """That of its namespace or server, which the model reads before its own."""
+    takes_patch: bool = False
+    """It is a custom tool whose whole input is a patch."""
 
     @property
     def hosted(self) -> bool:
@@ -100,7 +102,8 @@ def functions_of(tool: wire.RequestTool, namespace: wire.Namespace | None = None
             form = tool.format or wire.Grammar()
             grammar = f"`input` must match this {form.syntax} grammar:\n{form.definition}" if form.definition else None
             description, parameters = joined([tool.description, grammar]), CLIENT_TOOL_KINDS["custom"].parameters
-            yield Tool(key, description, parameters, deferred=bool(tool.defer_loading), group_description=group)
+            takes_patch = tool.name == "apply_patch" or patches.BEGIN in (form.definition or "")
+            yield Tool(key, description, parameters, None, bool(tool.defer_loading), group, takes_patch)
         case wire.BuiltinTool():
             kind, skills = CLIENT_TOOL_KINDS[tool.type], tool.environment.skills if tool.environment else None
             listed = f"Skills on this machine: {encode(skills).decode()}" if skills else None
@@ -176,6 +179,9 @@ class AllowedTools:
         if name in self.tools or name in self.withheld:
             return self.tools.get(name)
         return tool if (tool := self._near(name)) and tool in self.tools.values() else None
+
+    def needs_arguments(self, name: str) -> bool:
+        return bool((tool := self.offered(name)) and tool.schema.get("required"))
 
     def name_of(self, tool: Tool) -> str:
         return next((name for name, each in self.tools.items() if each.key == tool.key), tool.usual_name)

@@ -115,10 +115,15 @@ class Generator:
 
 
 def _is_in_prompt(prompt: Prompt, text: str, roles: tuple[str, ...]) -> bool:
-    escaped = encode(text)[1:-1]
-    if not any(escaped in run for run in prompt.encoded):  # Nearly always, and then no message is decoded.
+    wanted = _unspaced(encode(text)[1:-1])
+    if not any(wanted in _unspaced(run) for run in prompt.encoded):  # Nearly always, and then no message is decoded.
         return False
-    return any(message["role"] in roles and escaped in encode(message["content"]) for message in prompt.messages)
+    return any(each["role"] in roles and wanted in _unspaced(encode(each["content"])) for each in prompt.messages)
+
+
+def _unspaced(encoded: bytes) -> bytes:
+    """JSON text without its line breaks, spaces and backslashes, so that JSON within JSON is found too."""
+    return encoded.replace(b"\\n", b"").translate(None, b" \\")
 
 
 def _may_look_like_a_call(form: TextFormat | None) -> bool:

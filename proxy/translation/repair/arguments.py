@@ -5,13 +5,12 @@ from typing import NamedTuple, Protocol
 
 from proxy.translation.repair.json_mender import JsonMender, container_end, mend_container, parse
 from proxy.translation.repair.schema_types import Place, QuickCheck
-from proxy.translation.repair.slips import InvalidArguments
+from proxy.translation.repair.slips import NOT_AN_OBJECT, InvalidArguments
 from proxy.wire.codec import Json, encode
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 """The names under which a call that is written as JSON holds its arguments."""
 
-_NOT_AN_OBJECT = "they are not one JSON object"
 _NO_ARGUMENTS = ("", "null", "None", "[]", '""')
 _FIRST_KEY = re.compile(r'\s*\{\s*"([^"\\]*)"\s*:')
 _MOST_OBJECTS = 8
@@ -45,7 +44,8 @@ class ArgumentReader(Protocol):
 class FunctionArguments:
     """Reads the arguments of one call to a function, as a JSON object. That may still break the schema."""
 
-    def __init__(self, schema: Json) -> None:
+    def __init__(self, name: str, schema: Json) -> None:
+        self._name = name
         self._schema = schema
         self._mender: JsonMender | None = None
 
@@ -80,9 +80,11 @@ class FunctionArguments:
         if isinstance(value, str):
             return self._mended(value.strip())
         if isinstance(value, list) and len(value) != 1:
-            raise InvalidArguments(_NOT_AN_OBJECT)
+            raise InvalidArguments(NOT_AN_OBJECT)
         mended = self._only_object(text)
         if key := self._wrapper_key(members := parse(mended)):
+            if not str(members.get("name", self._name)).endswith(self._name):
+                raise InvalidArguments("they are a call to another tool")
             return self._mended(encode(members[key]).decode())
         return mended
 
@@ -96,12 +98,12 @@ class FunctionArguments:
             end = container_end(text, start) or len(text)
             # A quote or a colon after it shows that a stray bracket ended it early.
             if not (mended := mend_container(text[start:end], place)) or re.match(r'[\s,}\]]*["\':]', text[end:]):
-                raise InvalidArguments(_NOT_AN_OBJECT)
+                raise InvalidArguments(NOT_AN_OBJECT)
             objects.append(mended)
             start = text.find("{", end)
         first, *others = [each for each in objects if parse(each)] or objects or [""]
         if not first or start >= 0 or any(parse(other) != parse(first) for other in others):
-            raise InvalidArguments(_NOT_AN_OBJECT)
+            raise InvalidArguments(NOT_AN_OBJECT)
         return first
 
     def _closed(self, text: str, start: int) -> str:
@@ -127,3 +129,13 @@ class FunctionArguments:
     def _is_foreign(self, key: str, among: tuple[str, ...]) -> bool:
         """Whether it is one of these keys, and the schema lists its members without it."""
         return key in among and isinstance(known := self._schema.get("properties"), dict) and key not in known
+
+
+def with_nulls(arguments: str, schema: Json) -> str:
+    """Arguments whose markup has no types, with null for each value that spells it where the schema has null."""
+    members, top = parse(arguments), Place.top(schema)
+    for name, value in members.items():
+        # A place that allows an object as well allows anything, and so says nothing about null.
+        if value in ("null", "None") and (place := top.member(name)).allows("null") and not place.allows("object"):
+            members[name] = None
+    return encode(members).decode()

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from proxy.translation.repair import patches
 from proxy.translation.repair.arguments import Arguments, FunctionArguments
-from proxy.translation.repair.slips import InvalidArguments
-from proxy.wire.codec import DECODE_ERRORS, Json, decode, parse_leniently
+from proxy.translation.repair.slips import NOT_AN_OBJECT, InvalidArguments
+from proxy.wire.codec import DECODE_ERRORS, Json, decode, is_object, parse_leniently
 
 _HEAD = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _TAIL = re.compile(r'"\s*+\}\Z')
@@ -30,11 +30,9 @@ _ESCAPE_OR_QUOTE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|([\\"])')
 class CustomInput:
     """Reads the arguments of one call to a custom tool."""
 
-    def __init__(self, schema: Json, about: str) -> None:
-        """`about` is the tool's name, and then its description with its grammar."""
-        self._schema = schema
-        self._takes_patch = patches.BEGIN in about or about.startswith("apply_patch")
-        """If it does, anything around one is a wrapper."""
+    def __init__(self, name: str, schema: Json, *, takes_patch: bool) -> None:
+        self._json = FunctionArguments(name, schema)
+        self._takes_patch = takes_patch
         self._unread: str | None = None
         """The end of the text so far, from an escape that is not whole or a quote that may close it."""
 
@@ -57,19 +55,23 @@ class CustomInput:
 
     def whole(self, written: str) -> Arguments:
         """Raises InvalidArguments if the text has no end, or there are several."""
-        patch = patches.patch_in(written) if self._takes_patch and not self.can_stream(written) else None
-        if patch:
-            return Arguments(patch, is_mended=True, is_valid=True)
         match parse_leniently(written):
             case {"input": str(text)}:
-                return Arguments(text, is_valid=True)
-        return Arguments(self._mended(written), is_mended=True, is_valid=True)
+                is_mended = False
+            case _:
+                text, is_mended = self._mended(written), True
+        if self._takes_patch and self._unread is None:
+            if (patch := patches.patch_in(text)) and patch != text.rstrip():
+                text, is_mended = patch, True
+            elif not text.strip() or is_object(text):
+                raise InvalidArguments("'input' must be the text of the patch")
+        return Arguments(text, is_mended, is_valid=True)
 
     def _mended(self, written: str) -> str:
         if not _WRAPPED.match(written):
             return written
         try:
-            members = parse_leniently(FunctionArguments(self._schema).whole(written).text) or {"input": ""}
+            members = parse_leniently(self._json.whole(written).text) or {"input": ""}
         except InvalidArguments:
             return _from_broken_json(written)
         text, *others = [members["input"]] if "input" in members else members.values()
@@ -79,7 +81,7 @@ class CustomInput:
 def _from_broken_json(written: str) -> str:
     if not (head := _HEAD.match(written)):
         if written.lstrip().startswith("{") and '"input"' in written:
-            raise InvalidArguments("they are not one JSON object")
+            raise InvalidArguments(NOT_AN_OBJECT)
         text = parse_leniently(written)
         return text if isinstance(text, str) else written
     body = written[head.end() :].rstrip()

@@ -4,7 +4,15 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-from proxy.translation.dialects import ARGUMENT_TAGS, CALL_CLOSERS, CALL_HEADS, CALL_OPENERS, GEMMA_QUOTES, Body
+from proxy.translation.dialects import (
+    ARGUMENT_OPENER,
+    ARGUMENT_TAGS,
+    CALL_CLOSERS,
+    CALL_HEADS,
+    CALL_OPENERS,
+    GEMMA_QUOTES,
+    Body,
+)
 from proxy.translation.repair.arguments import ARGUMENT_KEYS
 from proxy.translation.repair.json_mender import container_end, mend_container, parse, python_expression
 from proxy.translation.repair.tags import Tags
@@ -24,9 +32,13 @@ _ENDS_TAGGED_CALL = re.compile(rf"\s*(?:{_CLOSER}|\Z)")
 _JSON_NAME = re.compile(rf"""["'](?:{"|".join(NAME_KEYS)})["']\s*:\s*["']([^"']+)["']""")
 _JSON_ARGUMENTS = re.compile(rf"""[\[\s]*\{{\s*["'](?:{"|".join(ARGUMENT_KEYS)})["']""")
 _PYTHON_NAME = re.compile(r"\[\s*([\w.]+)\(")
-_GEMMA_QUOTE = re.compile("|".join(map(re.escape, GEMMA_QUOTES)))
-_GEMMA_KEY = re.compile(r"(?<=[{,])\s*([\w.-]+)(?=:)")
-_LONGEST_HEAD = 256
+_END_OF_TEXT = re.compile(r"<\|(?:call|end)\|>")
+_GEMMA_QUOTE = "|".join(map(re.escape, GEMMA_QUOTES))
+_GEMMA_TOKEN = re.compile(
+    rf"(?:{_GEMMA_QUOTE})(?P<string>.*?)(?:{_GEMMA_QUOTE})|(?P<key>[\w.-]++)(?=:)|[\w.-]+|[^<]", re.DOTALL
+)
+LONGEST_HEAD = 256
+"""A call names its tool within this many characters."""
 
 
 class WrittenCall(NamedTuple):
@@ -34,6 +46,8 @@ class WrittenCall(NamedTuple):
 
     name: str
     arguments: str
+    is_untyped: bool = False
+    """Its markup writes every value as text."""
 
 
 class Markup(NamedTuple):
@@ -62,7 +76,7 @@ def first_name(text: str, at: int = 0) -> str | None:
         return found[1]
     if _JSON_ARGUMENTS.match(text, at):
         return ""
-    found = _JSON_NAME.search(text, at, at + _LONGEST_HEAD) if text.startswith(("{", "["), at) else None
+    found = _JSON_NAME.search(text, at, at + LONGEST_HEAD) if text.startswith(("{", "["), at) else None
     return found[1] if found else None
 
 
@@ -90,38 +104,38 @@ type _Read = tuple[list[WrittenCall], int] | None
 
 
 def _read_body(text: str, head: re.Match[str], body: Body) -> _Read:
-    at = _end_of(_BLANKS, text, head.end())
+    name, at = head["name"], _end_of(_BLANKS, text, head.end())
     if body is Body.GEMMA:
-        read = _read_gemma(text, at)
-    elif end := container_end(text, at):
-        read = text[at:end], end
-    else:
-        read = _read_tags(text, at)
-    return ([WrittenCall(head["name"], read[0])], read[1]) if read else None
+        return _read_gemma(name, text, at)
+    if end := container_end(text, at):
+        return [WrittenCall(name, text[at:end])], end
+    if body is Body.JSON_OR_TAGS:
+        return _read_tags(name, text, at)
+    end = found.start() if (found := _END_OF_TEXT.search(text, at)) else len(text)
+    return None if at == end or text.startswith("{", at) else ([WrittenCall(name, text[at:end])], end)
 
 
-def _read_tags(text: str, at: int) -> tuple[str, int] | None:
+def _read_tags(name: str, text: str, at: int) -> _Read:
     """Tags do not say what type a value has, so each is a string until the tool's schema converts it."""
     arguments: dict[str, Any] = {}
     while found := next(filter(None, (tags.match(text, at) for tags in ARGUMENT_TAGS)), None):
+        if ARGUMENT_OPENER.search(found["value"]):
+            return None
         typed = parse(found["value"]) if found.groupdict().get("string") == "false" else ...
         arguments[found["key"].strip()] = found["value"] if typed is ... else typed
         at = found.end()
     is_whole = _ENDS_TAGGED_CALL.match(text, at) and (arguments or at < len(text))
-    return (encode(arguments).decode(), at) if is_whole else None
+    return ([WrittenCall(name, encode(arguments).decode(), is_untyped=True)], at) if is_whole else None
 
 
-def _read_gemma(text: str, at: int) -> tuple[str, int] | None:
+def _read_gemma(name: str, text: str, at: int) -> _Read:
     pieces, depth = [], 0
-    for number, piece in enumerate(_GEMMA_QUOTE.split(text[at:])):
-        if number % 2:
-            pieces.append(encode(piece).decode())
-        else:
-            for brace in re.finditer("[{}]", piece):
-                if not (depth := depth + (1 if brace[0] == "{" else -1)):
-                    return "".join([*pieces, _GEMMA_KEY.sub(r'"\1"', piece[: brace.end()])]), at + brace.end()
-            pieces.append(_GEMMA_KEY.sub(r'"\1"', piece))
-        at = _end_of(_GEMMA_QUOTE, text, at + len(piece))
+    while found := _GEMMA_TOKEN.match(text, at):
+        at, depth = found.end(), depth + (found[0] == "{") - (found[0] == "}")
+        quoted = found["string"] if found["key"] is None else found["key"]
+        pieces.append(found[0] if quoted is None else encode(quoted).decode())
+        if not depth:
+            return [WrittenCall(name, "".join(pieces))], at
     return None
 
 

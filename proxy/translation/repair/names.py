@@ -11,9 +11,14 @@ _JUNK = (
     re.compile(r"""^[\s"'`]+|^to=|(?<=.)[\s"'`<(\[{].*""", re.DOTALL),  # Quotes, and markup that ran on.
     re.compile(r"^(?:functions?|tools?|default_api)[.:/_]+", re.IGNORECASE),
     re.compile(r"[:#._-]\d+$"),  # A counter.
-    re.compile(r"_?(?:commentary|analysis|json)+$"),  # Harmony's header, without its special tokens.
+    re.compile(r"(?<![_-])(?:commentary|analysis|json)+$"),  # Harmony's header, without its special tokens.
 )
 _PREFIX = re.compile(r".*(?:[.:/]|__)")
+
+
+def holds_arguments(name: str) -> bool:
+    """Whether a parser has taken a call's arguments for a part of its name."""
+    return re.search(r"[({]\s*[^\s)}]|<(?:arg_value|param)", name) is not None
 
 
 def spellings_of(offered: str, key: ToolKey) -> set[str]:

@@ -1,7 +1,6 @@
-"""Finds a patch in the `*** Begin Patch` format within whatever a model wrapped it in."""
+"""Takes a patch in the `*** Begin Patch` format out of a wrapper that a model put around it."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from proxy.translation.repair.slips import InvalidArguments
@@ -11,30 +10,30 @@ BEGIN, END = "*** Begin Patch", "*** End Patch"
 
 _HEADER = re.compile(r"^\*\*\* (Add File|Update File|Delete File|Move to): *(.+)\n?", re.MULTILINE)
 _OPERATIONS = {"Add File": "create_file", "Update File": "update_file", "Delete File": "delete_file"}
-_CHANGES_FOLDER = re.compile(r"(?:^|[;&\s])cd\s")
+_BEFORE = re.compile(
+    r"""(?:[\w ,.']{1,200}:)? \s*+                            # "Here is the patch:"
+        (?:```\w*+|<\w++>)? \s*+
+        (?:apply_patch)? \s*+ (?:<<-?\ ?['"]?\w++)? ['"]? \s*+""",
+    re.VERBOSE,
+)
+_AFTER = re.compile(r"""\s*+(?:\w++|['"])?\s*+(?:```|</\w++>)?\s*+""")
+_HOLDERS = ("input", "patch", "diff", "command", "cmd", "arguments")
 
 
 def patch_in(wrapper: Any) -> str | None:
-    """The one patch in a text or a JSON value: in a fence, a here-document, a command's words or a member."""
-    patches = set(_patches(wrapper))
-    return patches.pop() if len(patches) == 1 else None
-
-
-def _patches(value: Any) -> Iterator[str | None]:
-    """Each patch, and None for anything that changes what a patch's paths mean."""
-    if isinstance(value, dict):
-        yield from [None] if value.get("workdir") or value.get("cwd") else _patches(list(value.values()))
-    elif isinstance(value, list):
-        for member in value:
-            yield from _patches(member)
-    elif isinstance(value, str) and BEGIN in value:
-        start, end = value.index(BEGIN), value.rfind(END)
-        if (inner := parse_leniently(value)) is not None:
-            yield from _patches(inner)
-        elif end < start or _CHANGES_FOLDER.search(value, 0, start):
-            yield None
-        else:
-            yield value[start : end + len(END)]
+    """The patch in a fence, a here-document, a command's words or a member, if the wrapper holds nothing else."""
+    match wrapper:
+        case str() if BEGIN in wrapper:
+            if (inner := parse_leniently(wrapper)) is not None:
+                return patch_in(inner)
+            start, end = wrapper.index(BEGIN), wrapper.rfind(END) + len(END)
+            is_alone = start < end and _BEFORE.fullmatch(wrapper, 0, start) and _AFTER.fullmatch(wrapper, end)
+            return wrapper[start:end] if is_alone and END in wrapper else None
+        case ["apply_patch", text] | ["bash" | "sh", "-c" | "-lc", text]:
+            return patch_in(text)
+        case dict() if len(wrapper) == 1:
+            return next((patch_in(wrapper[name]) for name in _HOLDERS if name in wrapper), None)
+    return None
 
 
 def as_operation(patch: str) -> Json:

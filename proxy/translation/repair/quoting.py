@@ -1,16 +1,22 @@
-"""Tells whether markup is being quoted, from the Markdown that comes before it."""
+"""Tells whether markup is being quoted, from the Markdown and the words that come before it."""
 
 import re
 from collections.abc import Callable
 
 type IsInPrompt = Callable[[str, tuple[str, ...]], bool]
-"""Says whether a text is in one of the prompt's messages that have one of these roles."""
+"""Says whether a text, however it is spaced, is in one of the prompt's messages that have one of these roles."""
 
 _FENCE = re.compile(r"^[ \t>]*+(?:[-*+] |\d+\. )?(`{3,}+|~{3,}+)(.*)", re.MULTILINE)
-_BLOCK_MARK = re.compile(r" {4}|\t| *(?:[>|#]|[-*+] |\d+[.)] )")
-"""Of a line that is indented code, a quotation, a table's row, a heading or a list's item."""
-_SENTENCE_ENDS = tuple(".!?:…。\uff01\uff1f\uff1a")
-_COLONS = (":", "\uff1a")
+_QUOTING_LINE = re.compile(
+    r"""  \ {4} | \t | \ *[>|]                # Indented code, a quotation or a table's row.
+        | \ *(?:[-*+]|\d+[.)]|\#+)\ +\Z       # A list's item or a heading that is nothing else.
+        | (?:.*\s)?["'“«「]\Z""",
+    re.VERBOSE,
+)
+_ENCLOSURES = {"<pre>": "</pre>", "<code>": "</code>", "<example>": "</example>"}
+_ANNOUNCES_EXAMPLE = re.compile(r"(?:for example|for instance|e\.g\.|like this|syntax is)[\s,:*]*\Z", re.IGNORECASE)
+_MENTIONS_EXAMPLE = re.compile(r"example|format|syntax", re.IGNORECASE)
+_NEARBY = 200
 
 
 def is_in_fence(before: str) -> bool:
@@ -24,14 +30,25 @@ def is_in_fence(before: str) -> bool:
 
 
 def is_quoted(before: str) -> bool:
-    """Whether what follows is in code, in a quotation, or in the middle of a sentence."""
+    """Whether what follows is in code or in a quotation, or is announced as an example."""
     line = before.rpartition("\n")[2]
-    if _BLOCK_MARK.match(line) or line.count("`") % 2 or is_in_fence(before):
-        return True
-    # Some models go from their last word to a call with nothing between.
-    return bool(line.strip()) and not (line.rstrip().endswith(_SENTENCE_ENDS) or line[-1].isalnum())
+    return bool(
+        _QUOTING_LINE.match(line)
+        or len(re.findall("`+", line)) % 2
+        or _ANNOUNCES_EXAMPLE.search(before[-_NEARBY:])
+        or any(before.rfind(opener) > before.rfind(closer) for opener, closer in _ENCLOSURES.items())
+        or is_in_fence(before)
+    )
 
 
-def introduces(before: str) -> bool:
-    """Whether the text leads into what follows. If more prose comes after that, it was an example."""
-    return bool(before.rpartition("\n")[2].strip()) or before.rstrip().endswith(_COLONS)
+def mentions_example(before: str) -> bool:
+    return _MENTIONS_EXAMPLE.search(before[-_NEARBY:].rstrip().rpartition("\n")[2]) is not None
+
+
+def is_mid_line(before: str) -> bool:
+    return bool(before.rpartition("\n")[2].strip())
+
+
+def leads_in(before: str) -> bool:
+    """Whether the text leads into what follows, on the same line or with a colon."""
+    return is_mid_line(before) or before.rstrip(" \r\n*").endswith((":", "\uff1a", '"""'))

@@ -23,5 +23,8 @@ class Slip(StrEnum):
     NO_ANSWER = auto()
 
 
+NOT_AN_OBJECT = "they are not one JSON object"
+
+
 class InvalidArguments(Exception):
     """A call's arguments have no one valid reading. The text says why, for the model and for the client."""

@@ -56,6 +56,7 @@ def test_a_name_with_junk(name):
         ("step_2", "step_2"),
         ("Step_2", "step_2"),
         ("step2x", "step2x"),
+        ("run_json", "run_json"),
         ("b.read", "b.read"),
     ],
 )
@@ -172,6 +173,9 @@ def cumulative(arguments, step):
     [
         lambda text: [call("lookup", ""), *(more_arguments(piece, id=f"c{n}") for n, piece in enumerate(text))],
         lambda text: [call("lookup", piece, f"c{n}") for n, piece in enumerate(["", *text])],
+        lambda text: [call("lookup", ""), call("lookup", "", "2"), call("lookup", text, "3")],
+        lambda text: [*fragments(text), call("lookup", text, None)],
+        lambda text: [call("lookup", text), call("lookup", "{}")],
         lambda text: [call("lookup", "{}"), *map(more_arguments, text)],
         lambda text: [call("lookup", "{}"), call("lookup", text)],
         lambda text: [*fragments(text), more_arguments(text)],
@@ -183,13 +187,32 @@ def cumulative(arguments, step):
         lambda text: fragments([*text[:9], text]),
     ],
     ids=[
-        *("new ids", "new ids and names", "braces first", "braces, then whole", "again whole", "again with its name"),
+        *("new ids", "new ids and names", "empty heads", "again with no id", "braces last"),
+        *("braces first", "braces, then whole", "again whole", "again with its name"),
         *("again in pieces", "cumulative", "cumulative with names", "cumulative, in two", "begun again"),
     ],
 )
 def test_odd_fragments_make_one_call(deltas, value):
     reply = Reply(deltas(json.dumps({"q": value}, separators=",:")))
     assert (reply.calls, len(reply.items)) == ([("lookup", {"q": value})], 1) and reply.repairs
+
+
+def test_an_empty_call_with_an_id_of_its_own_stands_unless_members_are_required():
+    steps = [call("lookup"), call(*TERN, "2")]
+    assert Reply(steps).calls == [("lookup", {}), TERN]
+    assert Reply(steps, tools=[LOOKUP | {"parameters": {"required": ["q"]}}]).calls == [TERN]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("lookup<arg_key>q</arg_key><arg_value>tern</arg_value>", {}),
+        ('lookup(q="tern")', ""),
+        ("lookup", {"name": "delete", "arguments": {"q": "tern"}}),
+    ],
+)
+def test_a_name_and_arguments_that_are_mixed_up(name, arguments):
+    assert Reply([call(name, arguments)]).faults
 
 
 def test_a_short_call_is_not_overtaken_by_a_long_one():
@@ -344,9 +367,22 @@ def test_any_text_survives_as_a_custom_tools_input():
         assert (reply.items[0]["input"], reply.repairs) == (text, [])
 
 
-def test_a_patch_is_left_in_a_wrapper_that_moves_it():
-    moved = f"cd src && apply_patch <<'EOF'\n{PATCH}\nEOF"
-    assert custom_input(json.dumps({"input": moved})) == moved
+@pytest.mark.parametrize(
+    "text", [f"cd src && apply_patch <<'EOF'\n{PATCH}\nEOF", f"edit(`{PATCH}`); test()", f"{PATCH}\n"]
+)
+def test_a_patch_is_left_in_anything_that_is_more_than_a_wrapper(text):
+    assert custom_input(json.dumps({"input": text})) == text
+
+
+@pytest.mark.parametrize("written", ["", "{}", '{"input": null}', '{"path": "a", "content": "b"}'])
+def test_a_patch_tool_with_no_patch(written):
+    assert custom_input(written) is None
+
+
+def test_a_patch_that_is_a_files_content_stays_that():
+    creation = {"type": "create_file", "path": "a.py", "content": PATCH}
+    (item,) = Reply([call("apply_patch", creation)], tools=[{"type": "apply_patch"}]).items
+    assert item["operation"]["type"] == "create_file" and item["operation"]["diff"].startswith("+*** Begin Patch")
 
 
 @pytest.mark.parametrize("wrapped", [{"input": PATCH}, {"type": "update_file", "path": "a.py", "diff": PATCH}])
@@ -366,7 +402,10 @@ def test_a_whole_patch_becomes_an_operation(wrapped):
         ("apply_patch", {"path": "b.py", "diff": PATCH}),
         ("apply_patch", {"input": PATCH.replace("@@", "*** Move to: b.py\n@@")}),
         ("shell", '{"commands": ["rm'),
+        ("apply_patch", {"type": "delete_file", "diff": PATCH}),
+        ("apply_patch", {"type": "update_file", "path": "a", "diff": "@@\n"}),
         ("shell", {"commands": []}),
+        ("shell", {"commands": [["ls", "-l"]]}),
         ("local_shell", {}),
     ],
 )

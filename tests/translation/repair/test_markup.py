@@ -49,6 +49,11 @@ TAGGED = {
     f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
     "mistral": f"[TOOL_CALLS]lookup[ARGS]{ARGUMENTS}",
     "mistral, older": f"[TOOL_CALLS] [{JSON}]",
+    "mistral, with its end token": f"[TOOL_CALLS]lookup{ARGUMENTS}</s>",
+    "doubled bars": '<｜｜DSML｜｜invoke name="lookup"><｜｜DSML｜｜parameter name="q">tern</｜｜DSML｜｜parameter>'
+    "</｜｜DSML｜｜invoke>",
+    "lm studio": f"[TOOL_REQUEST]{JSON}[END_TOOL_REQUEST]",
+    "carriage returns": XML.replace("\n", "\r\n"),
     "gemma": '<|tool_call>call:lookup{q:<|"|>tern<|"|>}<tool_call|>',
     "harmony": f"<|channel|>commentary to=functions.lookup <|constrain|>json<|message|>{ARGUMENTS}<|call|>",
     "harmony, recipient first": "<|start|>assistant to=functions.lookup<|channel|>commentary json<|message|>"
@@ -71,7 +76,9 @@ def test_a_call_that_is_the_whole_answer(markup):
 
 
 @pytest.mark.parametrize("markup", TAGGED.values(), ids=TAGGED)
-@pytest.mark.parametrize("lead", ["Let me see.\n\n", "Let me see:\n", "Let me see.", "```\nls\n```\n"])
+@pytest.mark.parametrize(
+    "lead", ["Let me see.\n\n", "Let me see:\n", "Let me see ", "1. Read `a.py`", "好的，", "```\nls\n```\n"]
+)
 def test_a_call_after_text(lead, markup):
     for reply in however_cut(lead + markup):
         assert (reply.calls, reply.text, reply.items[0]["phase"]) == ([TERN], lead, "commentary")
@@ -82,6 +89,42 @@ def test_several_calls(markup):
     for reply in however_cut(f"{markup}\n{markup.replace('tern', 'gull')}"):
         assert (reply.calls, reply.text) == ([TERN, ("lookup", {"q": "gull"})], "")
         assert len({item["call_id"] for item in reply.items}) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f" to=functions.lookup<|channel|>commentary json<|message|>{ARGUMENTS}",
+        f"commentary to=functions.lookup json{ARGUMENTS}",
+        f"analysisA bird.assistantcommentary to=functions.lookup json{ARGUMENTS}",
+        f"lookup[ARGS]{ARGUMENTS}",
+        f"lookup{ARGUMENTS}",
+        'call:lookup{q:<|"|>tern<|"|>}',
+    ],
+)
+def test_a_call_whose_special_tokens_the_engine_dropped(text):
+    for steps in ([text], re.findall(r"assistant|analysis| ?\w+|.", text)):
+        reply = Reply(steps)
+        assert (reply.calls, reply.text) == ([TERN], "")
+
+
+def test_calls_that_are_each_led_into():
+    for reply in however_cut(f"First terns:\n{HERMES}\nThen gulls:\n{HERMES.replace('tern', 'gull')}"):
+        assert (len(reply.calls), reply.text) == (2, "First terns:\nThen gulls:\n")
+
+
+def test_null_in_markup_that_has_no_types():
+    members = {"a": {"type": ["string", "null"]}, "b": {"type": "string"}, "c": {}}
+    markup = "".join(f"<parameter={name}>None</parameter>" for name in members)
+    reply = Reply([f"<function=lookup>{markup}</function>"], tools=[LOOKUP | {"parameters": {"properties": members}}])
+    assert reply.calls == [("lookup", {"a": None, "b": "None", "c": "None"})]
+
+
+def test_a_custom_tools_bare_text_in_harmony():
+    for reply in however_cut(
+        "<|channel|>commentary to=run<|message|>ls -l<|call|>", tools=[{"type": "custom", "name": "run"}]
+    ):
+        assert [item["input"] for item in reply.items] == ["ls -l"]
 
 
 @pytest.mark.parametrize("prose", ["I will say what I find.", "And on it goes. " * 200], ids=["short", "long"])
@@ -121,6 +164,10 @@ QUOTATIONS = [
     'It said "{}".',
     "For example: {} and so on.",
     "It looks like this:\n{}\nThe engine parses that.",
+    "Here is an example of the format.\n\n{}\n\nI have not run it.",
+    "**A call:**\n\n{}\n\nThat is all.",
+    "A call would look like this:\n\n{}",
+    "<pre>\n{}\n</pre>",
     "> {}",
     "- {}",
     "Indented.\n\n    {}",
@@ -157,6 +204,11 @@ def test_markup_for_a_tool_that_is_not_on_offer_stays_text(markup):
         'The form:\n<tool_call>{"name": "lookup", "arguments": {...}}\nand so on.',
         '<tool_call>{"name": "lookup", "arguments": {...}}</tool_call>\nThat is the form.',
         '<tools>\n{"name": "lookup", "description": "Finds a word", "parameters": {}}\n</tools>',
+        '{"name": "lookup", "parameters": {"type": "object", "properties": {}}}',
+        'My tools.\n<tools>\n[{"name": "lookup"}]\n</tools>',
+        f"Example 1:\n{HERMES}\nExample 2:\n{HERMES}",
+        "lookup(word) finds a word.",
+        "analysisResult = 1",
         "</tool_call>",
         "<tool_call>",
         "<tool_c",
@@ -183,6 +235,10 @@ def test_what_the_model_was_given_to_read_stays_text():
         '<|tool_call>call:lookup{q:<|"|>tern',
         f'{HERMES}<tool_call>{{"name": "lookup", "arguments": ',
         "<|tool_call_start|>[lookup(q=tern)]<|tool_call_end|>",
+        "<function=lookup>\n<parameter=q>\ntern\n<parameter=n>\n3\n</parameter>\n</function>",
+        "<tool_call>lookup<arg_key>q</arg_key><arg_value>a<arg_key>n</arg_key><arg_value>3</arg_value></tool_call>",
+        "<tool_call>lookupq</arg_key><arg_value>tern</arg_value></tool_call>",
+        '<tool_call>lookup({"q": "tern"})</tool_call>',
     ],
 )
 def test_markup_that_cannot_be_read_is_neither_shown_nor_run(markup):
@@ -264,8 +320,9 @@ def test_a_closer_with_no_opener(text, reasoning, answer):
 
 
 def test_a_template_that_opens_the_block():
-    for reply in however_cut("A bird.</think>A seabird.", opener="<think>"):
-        assert (reply.reasoning, reply.text) == ("A bird.", "A seabird.")
+    for text in ("A bird.</think>A seabird.", "<think>A bird.</think>A seabird."):
+        for reply in however_cut(text, opener="<think>"):
+            assert (reply.reasoning, reply.text) == ("A bird.", "A seabird.")
     for reply in however_cut("A bird", "length", opener="<think>"):
         assert (reply.reasoning, reply.text) == ("A bird", "")
     for reply in however_cut("A seabird.", opener="<think>"):
@@ -285,8 +342,19 @@ def test_ordinary_text_is_not_held_back(text):
     assert Reply(text).text_so_far == text
 
 
-def test_prose_after_a_tag_flows_again():
-    assert Reply("<tool_call> is a tag" + " and so on" * 100).text_so_far.endswith("and so on")
+@pytest.mark.parametrize(
+    "start", ["<tool_call>", 'So.\n<tool_call>{"name": "lookup", ...}</tool_call>', '{"input": "a"}', f"See:\n{XML}"]
+)
+def test_prose_after_a_tag_flows_again(start):
+    assert Reply(start + " and so on" * 200).text_so_far.endswith("and so on")
+
+
+def test_prose_after_a_tag_outlasts_the_token_limit():
+    assert Reply([text := "So.\n<tool_call>\n名前と引数"], "length").text == text
+
+
+def test_a_call_that_the_engine_announces_and_does_not_give():
+    assert Reply(["Let me look."], "tool_calls").assembler.has_unreadable_call
 
 
 def test_well_formed_text_comes_through_however_it_is_cut():
@@ -343,9 +411,15 @@ def test_work_grows_with_the_length_of_the_text(start, repeated):
             ["a", " <", "b"],
         ),
         ([f"So.\n{XML}"], [["So", ".\n", "<", XML[1:]]], ["So", ".\n"]),
+        (
+            [f"{ANALYSIS}<|start|>assistant<|channel|>final<|message|>a"],
+            [re.split(r"(<\|\w+\|>)", f"{ANALYSIS}<|start|>assistant<|channel|>final<|message|>a")],
+            ["a"],
+        ),
+        ([thought("é Yes") | {"content": "Yes"}], [["\ufffd", " Yes", "</think>", "Yes", "</s>"]], ["Yes"]),
         (["a b"], [["token_id:1", "token_id:2"]], ["token_id:1", "token_id:2"]),
     ],
-    ids=["whole", "tags", "streamed", "a call", "ids"],
+    ids=["whole", "tags", "streamed", "a call", "harmony", "reasoning that is not spelt", "ids"],
 )
 def test_logprobs_cover_the_text_and_nothing_else(steps, tokens, expected):
     (part,) = Reply(steps, whole=len(steps) == 1, logprobs=tokens).parts
