@@ -69,6 +69,7 @@ class ChatClient(Struct):
             except EngineError as error:
                 error.after_output, refused = reply.has_output, estimates.is_refusal(error) and not reply.deltas
                 if reply.has_output or not negotiation.concede(error):
+                    quirks.note_refusal(engine, request.fields["model"], error)
                     engine.excuse_repeat(error, request.prompt.encoded)
                     raise
             finally:

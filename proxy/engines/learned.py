@@ -15,6 +15,8 @@ class Learned:
     def __init__(self) -> None:
         self.adaptations: TTLCache[tuple[bytes, str], dict[str, Any]] = TTLCache(_MOST_ENTRIES, LEARNED_SECONDS)
         """The value of each adaptation, by a model's digest and a tenant. The tenant "" stands for all."""
+        self.takes_images: TTLCache[str, bool | None] = TTLCache(_MOST_ENTRIES, LEARNED_SECONDS)
+        """Whether each model does. None if the engine does not tell."""
         self.logged: set[tuple[str, str]] = set()
         """The models and adaptations that the log has told of."""
         self.open_tags: LRUCache[bytes, tuple[str | None, float]] = LRUCache(_MOST_ENTRIES)

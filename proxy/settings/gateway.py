@@ -91,7 +91,7 @@ class Settings(BaseSettings):
         {}, description="PATTERN=MODEL: serve the model names that match PATTERN with MODEL"
     )
     message_shape: Annotated[dict[str, MessageShape], NoDecode, PAIRS] = Field(
-        {}, description="PATTERN=portable|mistral|single-call: the message shape for the models that match"
+        {}, description="PATTERN=portable|mistral|single-call|kimi: the message shape for the models that match"
     )
     engine: list[EngineSettings] = []
     model: dict[str, ModelSettings] = {}

@@ -2,8 +2,6 @@
 
 import pytest
 
-from proxy.engines.errors import error_from_body
-from proxy.engines.quirks.modalities import note_refusal
 from tests.support.engine import Refusal, ScriptedEngine
 
 
@@ -85,5 +83,6 @@ async def test_the_catalogue_says_what_a_model_takes(serve_gateway, start_engine
 )
 async def test_only_a_refusal_of_all_images_changes_the_catalogue(serve_gateway, engine, said, modalities):
     gateway = await serve_gateway(engine)
-    note_refusal(gateway.fleet.engines[0], "m", error_from_body({"error": {"message": said}}, 400))
+    engine.default, image = Refusal(400, said), {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+    await gateway.refused(input=[{"role": "user", "content": [image]}])
     assert await catalogue(gateway, "input_modalities") == {"m": modalities}

@@ -3,6 +3,7 @@
 from proxy.engines.quirks.adapters import look_for_adapter, served_name
 from proxy.engines.quirks.fitting import cache_salt, fit
 from proxy.engines.quirks.held_calls import patience_for_calls
+from proxy.engines.quirks.modalities import note_refusal
 from proxy.engines.quirks.native_routes import check_for_silent_loss, context_length, count_tokens
 from proxy.engines.quirks.negotiation import Negotiation, refused_field
 from proxy.engines.quirks.priorities import priority_for, priority_headers
@@ -17,6 +18,7 @@ __all__ = [
     "count_tokens",
     "fit",
     "look_for_adapter",
+    "note_refusal",
     "number_calls",
     "open_reasoning_tag",
     "patience_for_calls",

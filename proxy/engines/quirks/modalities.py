@@ -1,20 +1,12 @@
 """Whether a model takes images, by what its engine tells or has refused."""
 
 import re
-from collections.abc import MutableMapping
 from typing import Any
-from weakref import WeakKeyDictionary
-
-from cachetools import TTLCache
 
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.wire.caller import Caller
 from proxy.wire.codec import Json
-
-_REMEMBERED_SECONDS = 600
-_REMEMBERED_MODELS = 1024
-_known: WeakKeyDictionary[Engine, TTLCache[str, bool | None]] = WeakKeyDictionary()
 
 _TEXT_ONLY = re.compile(
     r"""(?:The\ engine\ said:\ )? (?:
@@ -35,21 +27,15 @@ _PIXEL = (
 )
 
 
-def _known_of(engine: Engine) -> MutableMapping[str, bool | None]:
-    if engine not in _known:
-        _known[engine] = TTLCache(_REMEMBERED_MODELS, _REMEMBERED_SECONDS)
-    return _known[engine]
-
-
 def note_refusal(engine: Engine, model: str, error: EngineError) -> None:
     """Remembers that a model takes only text, if that is what the error says."""
     if model in (engine.models or ()) and _TEXT_ONLY.match(error.message):
-        _known_of(engine)[model] = False
+        engine.learned.takes_images[model] = False
 
 
 async def takes_images(engine: Engine, model: str, caller: Caller) -> bool | None:
     """None if the engine does not tell. It never generates."""
-    known = _known_of(engine)
+    known = engine.learned.takes_images
     try:
         return known[model]
     except KeyError:

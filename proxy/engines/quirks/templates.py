@@ -28,7 +28,8 @@ async def open_reasoning_tag(engine: Engine, request: ChatRequest, caller: Calle
 
     None also if the engine cannot tell, or says that it takes reasoning out of the text by itself.
     """
-    if not (read_ending := _ENDINGS.get(engine.kind)) or engine.flags.get("reasoning_parser"):
+    is_parsed = engine.flags.get("reasoning_parser") or request.fields.get("include_reasoning") is False
+    if is_parsed or not (read_ending := _ENDINGS.get(engine.kind)):
         return None
     fields, known = shaping_fields(request), engine.learned.open_tags
     tag, until = known.get(key := sha256(encode(fields)).digest(), (None, 0.0))
