@@ -16,10 +16,13 @@ from proxy.turn import corrections
 from proxy.turn.generator import Generator
 from proxy.wire.codec import Json, encode, parse_leniently
 from proxy.wire.errors import ApiError
+from proxy.wire.response import token_count
 
 _MOST_WRONG_CALLS = 4
 """Each wrong call of a reply costs a generation, so a reply with more fails at once."""
 _QUOTED_ARGUMENTS = 16_000
+_TOKENS_OF_TAGS = 8
+"""An empty answer may take this many, for its end token and for empty reasoning."""
 
 
 class ConstraintEnforcer:
@@ -43,7 +46,11 @@ class ConstraintEnforcer:
             if allowed.required:
                 reply = await self._ask_for_call(allowed.tools, note, self._generator.output)
             else:
-                reply = await self._generator.generate(allowed, self._first_format, draft=draft, suffix=suffix)
+                # A parser that keeps what it cannot read out of a stream leaves it in the text of a whole reply.
+                may_stream = not self._is_swallowed(reply)
+                reply = await self._generator.generate(
+                    allowed, self._first_format, draft=draft, suffix=suffix, may_stream=may_stream
+                )
             if slip := self._slip_in(reply, is_second=True):
                 raise corrections.failure_for(slip)
         if reply.calls.accepted:
@@ -73,8 +80,13 @@ class ConstraintEnforcer:
             # The API ignores calls past `max_tool_calls`, so those alone never fail a turn.
             return None if is_second and not self._allowed.exclusive else Slip.FORBIDDEN_CALL
         # A user may ask for silence, and a caller's `stop` may end an answer before its first word.
-        is_due = is_second or reply.has_reasoning or self._generator.follows_tool_result
+        is_due = is_second or reply.has_reasoning or self._is_swallowed(reply) or self._generator.follows_tool_result
         return Slip.NO_ANSWER if is_due and not self._prompt.plan.prompt.fields.get("stop") else None
+
+    def _is_swallowed(self, reply: ChunkAssembler) -> bool:
+        """Whether a model with tools wrote far more than the engine sent."""
+        written = token_count(reply.usage.completion_tokens) if reply.usage else 0
+        return bool(self._allowed.tools) and written > reply.deltas + _TOKENS_OF_TAGS
 
     def _may_ask_again(self, reply: ChunkAssembler, slip: Slip | None = None) -> bool:
         """Counts the slip, unless `max_output_tokens` leaves no room. Then the reply counts as cut off."""

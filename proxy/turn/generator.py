@@ -41,6 +41,7 @@ class Generator:
         draft: bool,
         suffix: Sequence[Entry] = (),
         output: OutputBuilder | None = None,
+        may_stream: bool = True,
     ) -> ChunkAssembler:
         """Returns the engine's whole reply. The text of a `draft` is held back, since it may yet be replaced.
 
@@ -50,6 +51,8 @@ class Generator:
         truncations: Iterator[list[Entry]] | None = None
         while True:
             request = prompt.request(allowed, response_format, suffix)
+            if not may_stream:
+                request = request.with_fields(stream=False)
             if len(request.prompt.encoded[-1]) > MIB:
                 await asyncio.sleep(0)  # That took a while, and sending it will too. Let other requests run.
             try:

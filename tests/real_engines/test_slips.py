@@ -13,8 +13,10 @@ pytestmark = pytest.mark.parametrize("real_engine", ["vllm"], indirect=True)
 OSLO = [("weather", {"city": "Oslo"})]
 QWEN_XML = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 DIALECTS = {
+    "qwen xml": f"<tool_call>\n{QWEN_XML}\n</tool_call>",
     "no opener": f"{QWEN_XML}\n</tool_call>",
     "a list": '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>',
+    "glm": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>",
     "harmony": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}<|call|>',
     "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}',
     "bare json": '{"name": "weather", "arguments": {"city": "Oslo"}}',

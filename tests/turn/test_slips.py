@@ -140,6 +140,12 @@ async def test_a_parser_that_fails_within_the_stream(gateway, engine):
     assert (response["output"][0]["phase"], text_of(response), calls_in(response)) == ("commentary", "Looking.", [OSLO])
 
 
+async def test_a_call_that_a_parser_kept_out_of_the_stream_is_asked_for_whole(gateway, engine):
+    markup = "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"
+    engine.default = lambda asked: Answer([] if asked["stream"] else [markup], usage={"completion_tokens": 20})
+    assert calls_in(await gateway.stream_to_end(input="a", tools=[WEATHER])) == [OSLO]
+
+
 async def test_an_invented_tool_is_not_sent_to_a_client_that_has_none(create_response, gateway, engine):
     engine.will(Answer(["Searching. ", call("search")]), Answer(["I cannot search."]))
     response = await create_response(input="a")
