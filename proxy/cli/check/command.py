@@ -44,7 +44,9 @@ async def _check_all(settings: Settings) -> list[Finding]:
 def _pools(fleet: Fleet) -> list[Finding]:
     findings = []
     for url in (engine.url for engine in fleet.settings.engines() if engine.url.startswith("dns+")):
-        if members := [engine.name for engine in fleet.engines if engine.settings.url == url]:
+        members = [engine.name for engine in fleet.engines if engine.settings.url == url]
+        url = url.partition("?")[0]  # A query may hold a key.
+        if members:
             findings.append(Finding("ok", "DNS pool", f"{url} is {', '.join(members)}"))
         else:
             fix = "Correct the name. A headless Kubernetes Service resolves only once one of its pods is ready."
@@ -56,8 +58,8 @@ def _aliases(fleet: Fleet) -> list[Finding]:
     served = fleet.models()
     return [
         Finding("warn", "alias", f"{pattern} stands for {model}, which no engine lists", "Correct --alias.")
-        for pattern, model in fleet.settings.alias.items()
-        if served and model not in served
+        for pattern, model in fleet.settings.aliases().items()
+        if served and not fleet.engines_for(model)
     ]
 
 
