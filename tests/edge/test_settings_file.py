@@ -33,7 +33,7 @@ def test_the_example_in_the_docs_loads(settings_file):
     settings_file.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     settings = load_settings({"config": settings_file})
     assert (settings.first_token_timeout, settings.alias) == (900, {"codex-*": "qwen3"})
-    assert [engine.drain for engine in settings.engines()] == [False, True]
+    assert [engine.drain for engine in settings.engines()] == [False, True, False]
     assert [name for name, tenant in settings.tenants().items() if tenant.sign_on_proxy] == ["staff"]
 
 

@@ -68,7 +68,7 @@ async def test_any_depth_takes_the_same_round_trips_and_a_warm_replica_reads_onl
 @pytest.mark.parametrize("seed", range(3))
 async def test_the_replica_that_stored_a_chain_and_one_that_reads_it_send_the_same(start_asgi_gateway, engine, seed):
     writer, reader, rng = await start_asgi_gateway(), await start_asgi_gateway(), random.Random(seed)
-    answers = [["said"], [thought("hm"), "said"], [thought("hm"), call("weather")], []]
+    answers = [["said"], [thought("hm"), "said"], [thought("hm"), call("weather")], []]  # `stop` lets the last stand.
     turns = [await writer.create(input="a")]
     for step in range(30):
         parent = rng.choice(turns[-2:])
@@ -76,7 +76,7 @@ async def test_the_replica_that_stored_a_chain_and_one_that_reads_it_send_the_sa
         asked += [user(f"step {step}")] * rng.randint(0, 2)
         await reader.create(input=asked, tools=[WEATHER], store=False, **after(parent))
         engine.will(Answer(rng.choice(answers)))
-        turns.append(await writer.create(input=asked, tools=[WEATHER], **after(parent)))
+        turns.append(await writer.create(input=asked, tools=[WEATHER], stop=["."], **after(parent)))
         assert engine.requests[-1]["messages"] == engine.requests[-2]["messages"]
 
 

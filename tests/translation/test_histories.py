@@ -70,7 +70,10 @@ def agent_turns(rng, count):
             asked.append(user(f"question {turn} " * rng.randrange(1, 20)))
         waiting = [f"c{rng.choice([turn, 0])}-{index}" for index in range(rng.choice([0, 0, 1, 3]))]
         steps = [thought("hm")] * rng.randrange(2) + [f"answer {turn}"] * rng.randrange(not waiting, 2)
-        steps += [call("weather", rng.choice(["{}", "", "{bad"]), name, index) for index, name in enumerate(waiting)]
+        steps += [
+            call("weather", rng.choice(["{}", "", "{'city': 'Oslo'}"]), name, index)
+            for index, name in enumerate(waiting)
+        ]
         yield asked, output_of(steps)
 
 

@@ -25,9 +25,9 @@ def test_it_agrees_with_a_parser_wherever_the_text_is_cut(text):
 def test_arguments_are_parsed_once_though_each_delta_could_start_a_call(monkeypatch):
     parsed = []
     monkeypatch.setattr(object_tracker, "is_object", lambda text: parsed.append(text) or is_object(text))
-    fragments = ['{"a": [', *["{},"] * 500, "{}]}", "{}"]
+    fragments = ['{"a": [', *["{},"] * 500, "{}]}", '{"b": 1}']
     items = output_of({"tool_calls": [{"function": {"name": "weather", "arguments": text}}]} for text in fragments)
-    assert [item["arguments"] for item in items] == [*parsed, "{}"]
+    assert [item["arguments"] for item in items] == [*parsed, fragments[-1]]
 
 
 def test_a_call_with_no_index_is_found_by_its_id_alone():

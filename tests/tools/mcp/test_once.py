@@ -355,8 +355,8 @@ async def test_what_ran_joins_once_the_store_is_back(start_with_tools, engine, m
 
 async def test_the_same_words_after_a_turn_that_ended_on_a_call_are_a_new_turn(replica_a, engine, mcp_server):
     talk = await Conversation.start(replica_a)
-    body = {"input": "again", "tools": [mcp_server.tool()], "conversation": talk.id}
-    engine.will(PAY, Answer([]))
+    body = {"input": "again", "tools": [mcp_server.tool()], "conversation": talk.id, "stop": ["."]}
+    engine.will(PAY, Answer([]))  # With `stop`, an empty answer stands.
     assert (await replica_a.create(**body))["output"][-1]["type"] == "mcp_call"
     assert [item["type"] for item in (await replica_a.create(**body))["output"]] == ["message"]
     assert engine.said[-1] == ("user", "again")
