@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from random import Random
 from typing import TypeVar
 
 import aiohttp
@@ -16,8 +17,11 @@ import uvloop
 from bench import chart, features, width, workloads
 from bench.affinity import SLOTS, affinity
 from bench.compare import compare, print_results
+from bench.fleet import chart as fleet_chart
+from bench.fleet import comparison as fleet
+from bench.fleet.runs import generated, recorded
 from bench.footprint import footprint
-from bench.peers import PEERS
+from bench.peers import PEERS, SMG
 from bench.process import Failure
 from bench.replicas import replicas
 
@@ -29,6 +33,7 @@ SUITES: dict[str, Mapping[str, object]] = {
     "replicas": {},
     "width": features.FEATURES,
     "affinity": {},
+    "fleet": {},
 }
 
 
@@ -46,8 +51,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--peer-python", default=sys.executable, metavar="PATH", help="the Python on which peers are installed")
     add("--runs", type=int, default=5, metavar="N", help="measurements of each figure (default: 5)")
     add("--seed", type=int, default=0, metavar="N", help="chooses the text")
-    add("--chart", type=Path, metavar="PATH", help="write the targets as an SVG chart")
+    add("--chart", type=Path, metavar="PATH", help="write the targets, or the fleet suite, as an SVG chart")
     add("--engines", nargs=2, metavar="URL", help=f"for affinity: llama.cpp servers with --parallel {SLOTS}")
+    add("--agents", nargs="+", type=int, default=fleet.LOADS, metavar="N", help="for fleet: agents for each engine")
+    add("--recorded", type=Path, metavar="FOLDER", help="for fleet: recorded runs, in place of generated ones")
     arguments = parser.parse_args()
     if unknown := set(arguments.names).difference(SUITES, *SUITES.values()):
         parser.error(f"no such suite or workload: {', '.join(sorted(unknown))}")
@@ -81,6 +88,13 @@ async def run(arguments: argparse.Namespace) -> None:
         await width.width(wide, runs, seed)
     if "affinity" in arguments.names:
         await affinity([url.rstrip("/").removesuffix("/v1") for url in arguments.engines], seed)
+    if "fleet" in arguments.names:
+        agent_runs = recorded(arguments.recorded) if arguments.recorded else generated(Random(seed))
+        SMG.install(arguments.peer_python)
+        outcomes = await fleet.compare(agent_runs, arguments.agents, seed)
+        fleet.print_results(outcomes)
+        if arguments.chart:
+            arguments.chart.write_text(fleet_chart.svg(outcomes), "utf-8")
 
 
 def main() -> None:

@@ -22,29 +22,37 @@ line { stroke: #1f2328 } .strong { font-weight: 600 } .title { font-size: 17px }
 
 def svg(results: Sequence[Result]) -> str:
     panel_height = PANEL_PADDING + ROW_HEIGHT * max(len(result.cpu) + len(result.failures) for result in results)
-    width, height = 2 * (MARGIN + PANEL_WIDTH), HEAD_HEIGHT + MARGIN // 2 + panel_height * ((len(results) + 1) // 2)
+    height = HEAD_HEIGHT + MARGIN // 2 + panel_height * ((len(results) + 1) // 2)
     runs = len(results[0].cpu["gateway"])
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img">',
-        f"<title>CPU of the gateway and its peers</title><style>{STYLE}</style>",
-        f'<rect class="page" width="{width}" height="{height}" rx="8"/>',
-        _text(MARGIN, 32, "CPU per turn or token: shorter is better", "strong title"),
-        _text(MARGIN, 52, f"Median and range of {runs} runs. × is a multiple of the gateway, with Redis.", "quiet"),
+        text(MARGIN, 32, "CPU per turn or token: shorter is better", "strong title"),
+        text(MARGIN, 52, f"Median and range of {runs} runs. × is a multiple of the gateway, with Redis.", "quiet"),
     ]
     for index, result in enumerate(results):
         left, top = MARGIN + index % 2 * PANEL_WIDTH, HEAD_HEIGHT + index // 2 * panel_height
         lines += f'<g transform="translate({left} {top})">', *_panel(result), "</g>"
-    return "\n".join([*lines, "</svg>\n"])
+    return page("CPU of the gateway and its peers", height, lines)
+
+
+def page(title: str, height: int, lines: Sequence[str]) -> str:
+    """A chart that is two panels wide."""
+    width = 2 * (MARGIN + PANEL_WIDTH)
+    head = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img">',
+        f"<title>{title}</title><style>{STYLE}</style>",
+        f'<rect class="page" width="{width}" height="{height}" rx="8"/>',
+    ]
+    return "\n".join([*head, *lines, "</svg>\n"])
 
 
 def _panel(result: Result) -> Iterator[str]:
-    yield _text(0, 26, result.workload.title, "strong")
+    yield text(0, 26, result.workload.title, "strong")
     scale = BAR_WIDTH / max(max(samples) for samples in result.cpu.values())
     for row, name in enumerate([*result.cpu, *result.failures]):
         y = PANEL_PADDING + row * ROW_HEIGHT
-        yield _text(0, y + 4, name, "strong" if name == "gateway" else "quiet")
+        yield text(0, y + 4, name, "strong" if name == "gateway" else "quiet")
         if name in result.failures:
-            yield _text(NAME_WIDTH, y + 4, "fails as configured", "quiet")
+            yield text(NAME_WIDTH, y + 4, "fails as configured", "quiet")
             continue
         samples = result.cpu[name]
         least, most = (NAME_WIDTH + scale * extreme(samples) for extreme in (min, max))
@@ -54,8 +62,8 @@ def _panel(result: Result) -> Iterator[str]:
         label = report.quantity([median(samples)])
         if name != "gateway":
             label += f" · {report.rounded(1 / median(result.share_of(name)), 2)}×"
-        yield _text(most + 8, y + 4, label, "strong" if name == "gateway" else "quiet")
+        yield text(most + 8, y + 4, label, "strong" if name == "gateway" else "quiet")
 
 
-def _text(x: float, y: float, words: str, classes: str) -> str:
+def text(x: float, y: float, words: str, classes: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{classes}">{escape(words)}</text>'

@@ -74,9 +74,9 @@ class Lab:
         process = await self._start(program, partial(self._answers, url + ("/ready" if engines else "/v1/models")), env)
         return Server("gateway", Client(self.http, url, MODEL), (process, *store.processes))
 
-    async def peer(self, peer: Peer, engine: str) -> Server:
+    async def peer(self, peer: Peer, engine: str, wrapper: Sequence[str] = ()) -> Server:
         url, folder = _url(port := free_port()), self.folder()
-        command = [peer.program, *peer.arguments(folder, port, engine)]
+        command = [*wrapper, peer.program, *peer.arguments(folder, port, engine)]
         process = await self._start(command, partial(self._answers, url + peer.ready_path), peer.env, folder)
         return Server(peer.name, Client(self.http, url, peer.model), (process,))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.process import ROOT, Failure
+from bench.process import ROOT, Failure, free_port
 from bench.script import MODEL
 
 KEY = "sk-bench-local"
@@ -98,3 +98,12 @@ PEERS = {
         ),
     )
 }
+
+
+def _smg(folder: Path, port: int, engines: str) -> list[object]:
+    listen = ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return ["launch", *listen, "--worker-urls", *engines.split(), "--policy", "cache_aware", "--log-level", "error"]
+
+
+SMG = Peer("smg", "smg==1.13.0", _smg, {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}, "/health")
+"""SGLang's router, for the fleet suite. It takes several engines, with spaces between them."""
