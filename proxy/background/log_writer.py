@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from proxy.background.offer import Offer
 from proxy.store.backend import StoreError
 from proxy.store.doubt import until_stored
 from proxy.store.jobs import OUTAGE_SECONDS, Claim, ClaimLost, Jobs
@@ -23,12 +24,15 @@ class LogWriter:
 
     takes_error_event = True
 
-    def __init__(self, jobs: Jobs, tasks: TaskPool, claim: Claim, turn: CancelScope, *, restartable: bool) -> None:
+    def __init__(
+        self, jobs: Jobs, tasks: TaskPool, claim: Claim, turn: CancelScope, offer: Offer, *, restartable: bool
+    ) -> None:
         """`turn` is cancelled when the claim is lost or the log cannot be written."""
         self.claim = claim
         self._jobs = jobs
         self._tasks = tasks
         self._turn = turn
+        self._offer = offer
         self._restartable = restartable
         self._unwritten: list[Event] = []
         self._writing = asyncio.Lock()
@@ -63,6 +67,8 @@ class LogWriter:
         """Writes the turn's record with its last events, or hands over a turn that a shutdown stopped early enough."""
         async with self._writing:
             chunk, self._unwritten = EventChunk.of(self._unwritten + events), []
+            if await self._offer.was_taken():
+                raise HandedOver
             if self._restartable and isinstance(result.error, ShuttingDown) and not decode(result.response["output"]):
                 await self._jobs.hand_over(self.claim)
                 raise HandedOver

@@ -34,6 +34,16 @@ class BackgroundQueue:
         self._lines: dict[str, _Line] = {}
         self._asking: dict[str, asyncio.Event] = {}
         """The tenants that are waiting for a slot, in the order in which they asked."""
+        self.slot_freed = asyncio.Event()
+
+    def can_start(self, tenant: str) -> bool:
+        """Whether a turn of the tenant's would get a slot now, with none of its others waiting before it."""
+        line = self._lines.get(tenant)
+        return self._slots.has_room(tenant) and not (line and line.front.locked())
+
+    @property
+    def free_slots(self) -> int:
+        return self._slots.capacity - self._slots.used
 
     @contextmanager
     def place(self, caller: Caller) -> Iterator[None]:
@@ -69,6 +79,7 @@ class BackgroundQueue:
         finally:
             self._give_back(tenant)
             line.turn_ended.set()
+            self.slot_freed.set()
 
     async def _start(self, tenant: str, line: _Line, try_to_start: Callable[[], Awaitable[bool]]) -> bool:
         """Waits for a slot, and keeps it only if the turn starts."""

@@ -1,12 +1,15 @@
 """Starts background turns, and runs them in this worker."""
 
-from contextlib import AsyncExitStack, suppress
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 from msgspec import Raw
 
 from proxy.background.log_writer import LogWriter
+from proxy.background.offer import Offer
 from proxy.background.queue import BackgroundQueue
 from proxy.background.takeover import end_turn
 from proxy.bounds.memory import current_reservation
@@ -28,6 +31,7 @@ from proxy.wire.response import estimated_tokens
 from proxy.wire.sse import EventChunk
 
 _LIKELY_OUTPUT = 1024
+KEY_HINT_BYTES = 2
 
 
 class Job(NamedTuple):
@@ -49,6 +53,8 @@ class BackgroundRunner:
     ) -> None:
         self.owned: dict[Address, Job] = {}
         """The turns that are waiting or running here."""
+        self.offers: dict[Address, Offer] = {}
+        """For each of those, whether it is in the store's queue too."""
         self._admission = admission
         self._planner = planner
         self._resources = resources
@@ -68,7 +74,8 @@ class BackgroundRunner:
             plan = await self._planner.plan(ticket, request, locator=locator)
             restart = None
             if not _needs_credentials(plan):
-                restart = RestartRecord(caller.name, {name: sent for name, sent in members.items() if name != "input"})
+                fields = {name: sent for name, sent in members.items() if name != "input"}
+                restart = RestartRecord(caller.name, fields, [key[:KEY_HINT_BYTES] for key in caller.key_digests])
             emit_opening_events(events := EventBuffer(), plan)
             claim = await self._store.jobs.create(plan.record(plan.response), restart, EventChunk.of(events.take()))
             self.start(Job(plan, ticket, claim, events.next_sequence, restart is not None), held.pop_all())
@@ -82,22 +89,39 @@ class BackgroundRunner:
 
     async def _run(self, job: Job, held: AsyncExitStack) -> None:
         address, ticket, resources = job.claim.address, job.ticket, self._resources
+        offer = self.offers[address] = Offer(self._store, job.claim)
         writer = LogWriter(
-            self._store.jobs, resources.tasks, job.claim, ticket.cancel_scope, restartable=job.restartable
+            self._store.jobs, resources.tasks, job.claim, ticket.cancel_scope, offer, restartable=job.restartable
         )
         try:
             async with held:
                 with self._store.pubsub.watch(address.claim_topic, writer.check_claim):
                     turn = Turn(resources, job.plan, ticket, writer, next_sequence=job.next_sequence)
-                    try_to_start = partial(ticket.try_to_start, job.plan.route, partial(_least_tokens, job.plan))
-                    await turn.run(self._queue.slot(ticket.report, try_to_start))
+                    await turn.run(self._slot(job, offer))
         except ApiError as error:
             # It could not be stored as it ended. If this fails too, its lease lapses and another try follows.
             with suppress(StoreError):
                 await end_turn(resources, address, error)
         finally:
             if self.owned.get(address) is job:
-                del self.owned[address]
+                del self.owned[address], self.offers[address]
+
+    @asynccontextmanager
+    async def _slot(self, job: Job, offer: Offer) -> AsyncIterator[None]:
+        """Waits for a slot here. Meanwhile another worker may take the turn, if it needs no credentials."""
+        offering = None
+        if job.restartable and not self._queue.can_start(job.ticket.caller.account):
+            offering = self._resources.tasks.spawn(offer.open())  # To wait for it would lose the turn's place in line.
+
+        async def try_to_start() -> bool:
+            if offering:
+                await asyncio.wait([offering])
+            return await offer.close() and await job.ticket.try_to_start(
+                job.plan.route, partial(_least_tokens, job.plan)
+            )
+
+        async with self._queue.slot(job.ticket.report, try_to_start):
+            yield
 
     async def cancel(self, address: Address) -> None:
         """Cancels a turn, on whichever replica it runs."""

@@ -3,7 +3,8 @@
 An unfinished turn's state holds its owner's token, and every write is guarded by that state. So whoever takes a turn
 over (to cancel it, or because its worker was lost) shuts the previous owner out at once.
 
-A lease is never renewed. It holds for as long as its worker is alive, which `Presence` tells.
+A lease is never renewed. It holds for as long as its worker is alive, which `Presence` tells. The lease of a turn that
+is waiting for a slot, and that any worker could run, is held by `QUEUE`, from which the first with room takes it.
 """
 
 from contextlib import suppress
@@ -48,6 +49,8 @@ from proxy.wire.sse import EventChunk
 OUTAGE_SECONDS = 60
 """How long a running turn waits for the store to come back."""
 ENTRIES_PER_READ = 8
+QUEUE = "0" * 11 + "1"
+"""The holder of the leases that are on offer. To a release that has no such queue, it is a worker that was lost."""
 
 
 class RestartRecord(Struct):
@@ -56,6 +59,8 @@ class RestartRecord(Struct):
     tenant_name: str
     request: dict[str, Raw]
     """Without `input`, which is in the turn's record."""
+    key_hints: list[bytes] = []
+    """The first two bytes of the digest of each key that was presented: enough to see that it has been withdrawn."""
 
 
 class ClaimLost(Exception):
@@ -222,6 +227,24 @@ class Jobs:
     async def hand_over(self, claim: Claim, after_seconds: float = 0) -> None:
         """Lets a turn's lease lapse, so that any replica takes it."""
         await self._backend.set_lease(claim.address.lease, NOBODY, seconds=after_seconds, held_by=self._presence.worker)
+
+    async def offer(self, address: Address) -> None:
+        """Puts a turn of this worker's in the queue. Its claim holds until another worker has taken it from there."""
+        await self._backend.set_lease(address.lease, QUEUE, held_by=self._presence.worker)
+
+    async def withdraw(self, claim: Claim) -> bool:
+        """Takes an offered turn's lease back. Returns False if the turn is no longer the claim's."""
+        address = claim.address
+        async with self._presence.shown():
+            # The offer, or an earlier try at this, may have been made or lost without our knowing.
+            for holder in (QUEUE, self._presence.worker, None):
+                if await self.take_lease(address, holder):
+                    if await self.owns(claim):
+                        return True
+                    # Another worker has taken it meanwhile, and has offered it again or ended it.
+                    await (self.offer(address) if await self.is_running(address) else self.release(address))
+                    break
+        return False
 
     async def release(self, address: Address) -> None:
         """Ends the lease of a turn that is over."""

@@ -28,7 +28,7 @@ class Limits:
             return None
         policy = self._tenants.get(caller.name)
         keys = {key_digest(key.encode()) for key in policy.keys} if policy else set()
-        # A turn that another replica has started again has no record of its key.
+        # A turn that an earlier release queued has no record of its key.
         if not keys or (caller.key_digests and keys.isdisjoint(caller.key_digests)):
             raise unauthorized("The API key was withdrawn while this response was queued.")
         return policy

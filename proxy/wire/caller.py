@@ -28,7 +28,7 @@ class Caller(Struct):
     scope: Mapping[str, Any] | None = None
     """In middleware mode, the request that the inner app's requests are modelled on."""
     key_digests: Sequence[bytes] = ()
-    """Of the keys that it presented, so that queued work can be checked again. They are never stored."""
+    """Of the keys that it presented, so that queued work can be checked again. They are never stored whole."""
 
     @property
     def account(self) -> str:

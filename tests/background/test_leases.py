@@ -43,7 +43,7 @@ async def test_waiting_renews_no_lease_and_outlasts_a_step_of_the_clock(
     quick_ticks, start_asgi_gateway, engine, resume_event, monkeypatch
 ):
     engine.default = Answer([resume_event, "done"])
-    owner, other = await start_asgi_gateway(max_background=1), await start_asgi_gateway()
+    owner, other = await start_asgi_gateway(), await start_asgi_gateway()
     responses = [await owner.create(input="a", background=True) for _ in range(5)]
     for backend in (owner.store.backend, other.store.backend):
         for name in ("set_lease", "count_leases"):
