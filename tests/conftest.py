@@ -254,6 +254,7 @@ def serve_gateway(serve_app, sqlite_url):
         app = create_app(Settings(**{"store": sqlite_url, "drain_timeout": 0, "upstream": upstream} | settings))
         client = await serve_app(app)
         client.fleet, client.memory, client.cache = app.gateway.fleet, app.gateway.memory, app.gateway.cache
+        client.scheduler, client.store = app.gateway.scheduler, app.gateway.store
         await until(client.fleet.is_discovered)
         return client
 

@@ -14,6 +14,7 @@ from proxy.bounds.memory import MemoryBudget
 from proxy.edge import reloading
 from proxy.edge.auth import Authenticator, TenantOf
 from proxy.edge.unstored import UnstoredCache
+from proxy.engines import scheduler
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import app_engine
 from proxy.engines.fleet import Fleet
@@ -63,7 +64,8 @@ class Gateway:
 
         self.fleet = Fleet(live, only=None if inner_app is None else app_engine(inner_app, settings.engine_kind))
         self.upstream_auth = UpstreamAuth(self.fleet)
-        self.router = Router(self.fleet, self.upstream_auth)
+        self.scheduler = scheduler.Scheduler(self.fleet, self.upstream_auth, store, live)
+        self.router = Router(self.fleet, self.upstream_auth, self.scheduler)
         self.authenticator = Authenticator(
             live, self.upstream_auth, embedded=inner_app is not None, tenant_of=tenant_of
         )
@@ -99,12 +101,17 @@ class Gateway:
         if path := self.settings.current.config:
             tasks.every(reloading.POLL_SECONDS, reloading.SettingsWatcher(path, self.settings).poll)
         tasks.every(recovery.TICK_SECONDS, lambda: self._reaper.tick(take_orphans=not self.in_flight.closed))
+        tasks.every(
+            recovery.PULL_SECONDS, lambda: self._reaper.pull_when_free(is_open=lambda: not self.in_flight.closed)
+        )
         tasks.every(_HOUSEKEEPING_SECONDS, self.store.report_health)
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
+        tasks.every(scheduler.TICK_SECONDS, self.scheduler.tick)
         tasks.every(BEAT_SECONDS, self._limits.tenant_turns.reconcile)
 
     async def _housekeeping(self) -> None:
         self.cache.expire()
+        self.scheduler.set_gauges()
         metrics.memory_reserved.set(self.memory.limit.used)
         metrics.tasks.set(len(asyncio.all_tasks()))
 
@@ -125,6 +132,7 @@ class Gateway:
     async def aclose(self) -> None:
         await self.drain(0, 0 if self.draining else self.settings.current.drain_timeout)
         await self._tasks.aclose()
+        await self.scheduler.aclose()
         await self.fleet.aclose()
         await self.store.aclose()
         if self._tracer:

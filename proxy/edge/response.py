@@ -14,7 +14,7 @@ from proxy.wire.sse import DONE, EventChunk, SseEncoder
 
 type Response = ASGIApp
 
-_SSE_HEADERS = (
+SSE_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
@@ -57,7 +57,7 @@ class SseSink:
 
     async def start(self) -> None:
         if not self._writer.started:
-            await self._writer.start(200, _SSE_HEADERS)
+            await self._writer.start(200, SSE_HEADERS)
 
     async def send(self, events: list[Event]) -> None:
         if not self._writer.started:

@@ -10,16 +10,18 @@ from msgspec import Struct
 
 from proxy.bounds.memory import count_without_refusing
 from proxy.deadline import Deadline
-from proxy.engines import estimates, quirks, wording
+from proxy.engines import estimates, fingerprints, quirks, wording
 from proxy.engines.chat_request import ChatRequest
 from proxy.engines.engine import CHAT, Engine
 from proxy.engines.errors import EngineError, error_from_body, malformed_call
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
 from proxy.engines.router import ModelRoute, Router
+from proxy.engines.scheduler import Booking
 from proxy.observe.report import TurnReport
+from proxy.scheduling.policy import Outcome
 from proxy.translation.chunk_assembler import ChunkAssembler
 from proxy.translation.transcript import Prompt
-from proxy.wire.chat import Chunk, ChunkReader, MalformedReply, read_chunk
+from proxy.wire.chat import ChatUsage, Chunk, ChunkReader, MalformedReply, read_chunk
 from proxy.wire.codec import encode
 from proxy.wire.errors import quoted
 from proxy.wire.response import estimated_tokens, token_count
@@ -30,6 +32,14 @@ _COUNT_EVERY = 256 * 1024
 _OUTPUT_COPIES, _CHUNK_ENVELOPE, _PER_FRAGMENT = 6, 300, 96
 
 
+class Terms(Struct, frozen=True):
+    """What the scheduler is told of a turn, besides its prompts."""
+
+    thread_name: str | None = None
+    flex: bool = False
+    refusable: bool = True
+
+
 class ChatClient(Struct):
     """Sends one turn's chat requests along its route, and adds their times and tokens to its report."""
 
@@ -38,15 +48,24 @@ class ChatClient(Struct):
     report: TurnReport
     flush: Callable[[], Awaitable[None]] | None = None
     """Sends the events so far. With none, nobody is reading tokens, so the engine is not asked to stream them."""
+    terms: Terms = Terms()
     last_prompt: Prompt | None = None
 
     async def generate(self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler]) -> ChunkAssembler:
         """Returns the whole reply. `new_reply` makes an assembler for each attempt, since a failed one is dropped."""
         request = quirks.number_calls(request, self.router.fleet.settings)
-        return await self.router.run(self.route, partial(self._on_engine, request, new_reply))
+        report, terms = self.report, self.terms
+        booking = Booking(
+            report,
+            partial(fingerprints.of_chat_request, report.caller.tenant, request, terms.thread_name),
+            streamed=request.fields["stream"],
+            flex=terms.flex,
+            refusable=terms.refusable and not report.sent_at,
+        )
+        return await self.router.run(self.route, partial(self._on_engine, request, new_reply, booking), booking)
 
     async def _on_engine(
-        self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler], engine: Engine
+        self, request: ChatRequest, new_reply: Callable[[], ChunkAssembler], booking: Booking, engine: Engine
     ) -> ChunkAssembler:
         report, caller = self.report, self.report.caller
         report.engine = engine.name
@@ -62,9 +81,11 @@ class ChatClient(Struct):
             deadline = answer_deadline(self.router.fleet.settings, streamed=sent.fields["stream"])
             try:
                 with AsEngineErrors(deadline):
-                    await self._exchange(engine, sent, reply, deadline)
+                    await self._exchange(engine, sent, reply, deadline, booking)
                     _end(reply)
                 negotiation.succeeded()
+                if booking.scheduler:
+                    await booking.finish(_outcome(reply))
                 return reply
             except EngineError as error:
                 error.after_output, refused = reply.has_output, estimates.is_refusal(error) and not reply.deltas
@@ -79,7 +100,9 @@ class ChatClient(Struct):
                 if caller.tokens_per_minute and not refused:
                     report.unreported_tokens += _unreported_tokens(sent, reply, report.answered_at - sent_at)
 
-    async def _exchange(self, engine: Engine, request: ChatRequest, reply: ChunkAssembler, deadline: Deadline) -> None:
+    async def _exchange(
+        self, engine: Engine, request: ChatRequest, reply: ChunkAssembler, deadline: Deadline, booking: Booking
+    ) -> None:
         report, body = self.report, request.encoded()
         report.sent_at = report.sent_at or perf_counter()
         try:
@@ -94,7 +117,7 @@ class ChatClient(Struct):
                     patience = quirks.patience_for_calls(engine, settings) if request.allowed_tools.tools else None
                     try:
                         # In a task of its own, a token resumes three frames and not the twenty above this one.
-                        await asyncio.create_task(self._read_stream(response, reply, deadline, patience))
+                        await asyncio.create_task(self._read_stream(response, reply, deadline, patience, booking))
                     finally:
                         await close(response)
                 elif chunk := read_chunk(await read_reply(response)):
@@ -111,6 +134,7 @@ class ChatClient(Struct):
         reply: ChunkAssembler,
         deadline: Deadline,
         patience: Callable[[float], float] | None,
+        booking: Booking,
     ) -> None:
         reader, flush, silence = ChunkReader(), self.flush, self.router.fleet.settings.silence_timeout
         first_at, deltas, has_output = 0.0, 0, False
@@ -124,6 +148,7 @@ class ChatClient(Struct):
                 if not deltas:
                     first_at, deadline.wait_longer = perf_counter(), patience
                     self.report.first_token_at = self.report.first_token_at or first_at
+                    booking.first_token()
                 deltas, has_output = reply.deltas, has_output or reply.has_output
                 # Once the engine is done, the last tokens go out in one write with the closing events.
                 if flush and not reader.done and has_output:
@@ -136,6 +161,13 @@ class ChatClient(Struct):
         _feed(reply, reader.feed(b"\n"))
         if deltas > 1:
             self.report.between_tokens = (perf_counter() - first_at) / (deltas - 1)
+
+
+def _outcome(reply: ChunkAssembler) -> Outcome:
+    usage = reply.usage or ChatUsage()
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    output = token_count(usage.completion_tokens) or reply.deltas
+    return Outcome(token_count(usage.prompt_tokens), cached and token_count(cached), output, bool(reply.calls.made))
 
 
 def _unreported_tokens(request: ChatRequest, reply: ChunkAssembler, seconds: float) -> int:

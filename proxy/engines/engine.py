@@ -11,6 +11,7 @@ from typing import Any, override
 import httpx
 from starlette.types import ASGIApp
 
+from proxy.engines import cache_sizes
 from proxy.engines.address import Address
 from proxy.engines.errors import EngineError, Fault, error_from_response, unreachable
 from proxy.engines.in_process import InProcessTransport
@@ -71,6 +72,8 @@ class Engine:
         """The context length of each model, for an engine whose model list does not give it."""
         self.flags: Json = {}
         """Some of the flags that it was launched with, if it tells them."""
+        self.cache_tokens: int | None = None
+        """The size of its prefix cache, if it tells that."""
         self.learned = Learned()
         self.detected: EngineKind | None = None
         self.needs_caller_key = False
@@ -153,6 +156,7 @@ class Engine:
                 self._learn(await self._list_models(caller))
                 self.detected = self.detected or await self._detect_ollama(caller)
             await self._read_flags(caller)
+            await self._read_cache_size(caller)
             alive = True
             if caller is None:
                 self.needs_caller_key = False
@@ -212,6 +216,20 @@ class Engine:
                     info = await self.request_json("/server_info", caller)
                 self.flags = {name: info[name] for name in _FLAGS if isinstance(info, dict) and name in info}
                 self.learned.flags_until = time.monotonic() + LEARNED_SECONDS
+
+    async def _read_cache_size(self, caller: Caller | None) -> None:
+        """A size that cannot be read again is kept: an engine that is slow to answer needs the scheduler most."""
+        source = cache_sizes.SOURCES.get(self.kind)
+        if source is None or isinstance(self.transport, InProcessTransport):
+            self.cache_tokens = None
+        elif time.monotonic() >= self.learned.cache_size_until:
+            self.learned.cache_size_until = time.monotonic() + _FLAGS_RETRY_SECONDS
+            with suppress(EngineError, TimeoutError):
+                async with asyncio.timeout(_FLAGS_SECONDS):
+                    response = await self.send("GET", source.path, caller)
+                    reply = await read_reply(response)
+                if response.status_code == 200:
+                    self.cache_tokens = cache_sizes.cache_tokens(source, reply)
 
     def add_load(self, requests: int) -> None:
         self.load += requests

@@ -23,3 +23,5 @@ class Learned:
         """The reasoning tag that a template leaves open, and until when that is believed."""
         self.flags_until = 0.0
         """When the engine's launch flags are to be read again."""
+        self.cache_size_until = 0.0
+        """When the size of its cache is."""

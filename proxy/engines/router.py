@@ -1,10 +1,8 @@
 """Chooses an engine for each request, and moves the request when that engine fails it."""
 
-import math
 import random
 from collections.abc import Awaitable, Callable
 from fnmatch import fnmatchcase
-from hashlib import blake2b
 
 from msgspec import Struct
 
@@ -12,14 +10,11 @@ from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.engines.fleet import Fleet
+from proxy.engines.scheduler import Booking, Scheduler
 from proxy.observe import metrics
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, missing, quoted
 
-_LOAD_FACTOR = 1.25
-"""No engine takes more than this many times the mean load."""
-_LEAST_LOAD_BOUND = 8
-"""An engine may always have this many: a few requests batch well, and are no reason to give up a warm cache."""
 _TRIES_WHEN_ALL_EJECTED = 2
 """When all are ejected, one may be back before its probe has said so."""
 _RETRY_SHARE = 0.2
@@ -27,7 +22,7 @@ _RETRY_RESERVE = 100.0
 
 
 class ModelRoute(Struct):
-    """Where a request can go: its model, and the key that keeps its thread on one engine.
+    """Where a request can go.
 
     `listed` is whether some engine lists the model. If none does, any engine may be given the request.
     """
@@ -35,13 +30,6 @@ class ModelRoute(Struct):
     model: str
     """Its name as the engines know it."""
     listed: bool
-    affinity: Callable[[], bytes | None] = lambda: None
-    """Gives the thread's key. It is called only when there are several engines to choose from."""
-    _key: bytes | None = None
-
-    def key(self) -> bytes | None:
-        self._key = self._key or self.affinity()
-        return self._key
 
     @property
     def label(self) -> str:
@@ -50,11 +38,12 @@ class ModelRoute(Struct):
 
 
 class Router:
-    """Finds the engines for a model, picks one by affinity and load, and fails over to another."""
+    """Finds the engines for a model, has one chosen, and fails over to another."""
 
-    def __init__(self, fleet: Fleet, auth: UpstreamAuth) -> None:
+    def __init__(self, fleet: Fleet, auth: UpstreamAuth, scheduler: Scheduler | None = None) -> None:
         self.fleet = fleet
         self._auth = auth
+        self._scheduler = scheduler
         self._retry_budget = _RETRY_RESERVE
 
     def resolve(self, name: str) -> str:
@@ -121,39 +110,48 @@ class Router:
             raise missing("model")
         return models[0] if models else ""
 
-    def _serving(self, route: ModelRoute) -> list[Engine]:
-        engines = (self.fleet.engines_for(route.model) if route.listed else None) or self.fleet.engines
-        return [engine for engine in engines if not engine.settings.drain]
-
-    def _choose(self, route: ModelRoute, serving: list[Engine], candidates: list[Engine]) -> Engine:
-        """Picks the engine that the thread's key ranks highest among those that are not overloaded."""
-        if len(serving) == 1:
-            chosen = home = candidates[0]
-        elif (key := route.key()) is None:
+    async def _choose(
+        self, model: str, serving: list[Engine], candidates: list[Engine], tried: list[Engine], booking: Booking | None
+    ) -> Engine:
+        if booking and self._scheduler and self._scheduler.has_a_say(serving):
+            return await self._scheduler.book(booking, model, candidates, tried)
+        if len(serving) > 1:
             return min(candidates, key=lambda engine: (engine.load, random.random()))
-        else:
-            ranked = sorted(serving, key=lambda engine: blake2b(engine.name.encode() + key, digest_size=8).digest())
-            mean = (sum(engine.load for engine in candidates) + 1) / len(candidates)
-            bound = max(math.ceil(_LOAD_FACTOR * mean), _LEAST_LOAD_BOUND)
-            chosen, home = next(e for e in ranked if e in candidates and e.load < bound), ranked[0]
-        metrics.engine_requests(chosen.name, "hit" if chosen is home else "miss").inc()
-        return chosen
+        metrics.engine_requests(candidates[0].name, "hit").inc()
+        return candidates[0]
 
-    async def run[T](self, route: ModelRoute, exchange: Callable[[Engine], Awaitable[T]]) -> T:
-        """Runs `exchange` on an engine of the route, and on another for as long as its failure allows that."""
+    async def run[T](
+        self, route: ModelRoute, exchange: Callable[[Engine], Awaitable[T]], booking: Booking | None = None
+    ) -> T:
+        """Runs `exchange` on an engine of the route, and on another for as long as its failure allows that.
+
+        A request that has a `booking` is placed by the scheduler. Any other goes to the engine that has fewest.
+        """
+        try:
+            return await self._run(route, exchange, booking)
+        finally:
+            if booking:
+                booking.abandon()
+
+    async def _run[T](
+        self, route: ModelRoute, exchange: Callable[[Engine], Awaitable[T]], booking: Booking | None
+    ) -> T:
         self._retry_budget = min(self._retry_budget + _RETRY_SHARE, _RETRY_RESERVE)
         tried: list[Engine] = []
-        retries, serving = 0, self._serving(route)
+        model = route.model if route.listed else ""
+        retries, serving = 0, self.fleet.serving(model)
         if not (candidates := _candidates(serving, tried)):
             raise _unavailable(route.model)
         while True:
-            engine = self._choose(route, serving, candidates)
+            engine = await self._choose(model, serving, candidates, tried, booking)
             engine.add_load(1)
             try:
                 result = await exchange(engine)
             except EngineError as error:
                 tried.append(engine)
-                serving = self._serving(route)
+                if booking:
+                    booking.abandon()
+                serving = self.fleet.serving(model)
                 engine.failed(error.fault, replaceable=any(other.healthy for other in serving if other is not engine))
                 candidates = _candidates(serving, tried)
                 if not candidates or not error.retryable or error.after_output:

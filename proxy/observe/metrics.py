@@ -35,6 +35,11 @@ def _latest(name: str, meaning: str, *labels: str) -> Gauge:
     return Gauge(f"rg_{name}", meaning, labels, multiprocess_mode="livemostrecent", registry=REGISTRY)
 
 
+def _largest(name: str, meaning: str, *labels: str) -> Gauge:
+    """For what workers share through the store, of which an idle one knows less."""
+    return Gauge(f"rg_{name}", meaning, labels, multiprocess_mode="livemax", registry=REGISTRY)
+
+
 # Looking a child up by its labels costs more than updating it, hence `cache`.
 turns = cache(_counter("turns_total", "Turns that ended", "model", "status", "transport").labels)
 tokens = cache(_counter("tokens_total", "Tokens: input, output or cached", "model", "tenant", "kind").labels)
@@ -52,6 +57,20 @@ _engine_retries = _counter("engine_retries_total", "Requests moved away from the
 _engine_requests = _counter("engine_requests_total", "Requests sent, by affinity: hit or miss", "engine", "affinity")
 engine_up, engine_retries = _engine_up.labels, _engine_retries.labels
 engine_load, engine_requests = cache(_engine_load.labels), cache(_engine_requests.labels)
+
+_engine_threads = _largest("engine_threads", "Threads that hold room on the engine", "engine")
+_engine_held = _largest("engine_held_tokens", "The room that those threads hold", "engine")
+_engine_cache = _largest("engine_cache_tokens", "The engine's cache, corrected by its hits; 0 if unknown", "engine")
+engine_threads, engine_held_tokens, engine_cache_tokens = (
+    _engine_threads.labels,
+    _engine_held.labels,
+    _engine_cache.labels,
+)
+_ENGINE_ROOM = (_engine_threads, _engine_held, _engine_cache)
+engines_wanted = _largest("engines_wanted", "How many engines would hold all the model's threads", "model").labels
+waiting_turns = cache(_total("waiting_turns", "Turns that are waiting for room on an engine", "model").labels)
+wait = cache(_seconds("wait", "The wait for room of each turn that had one", _LONG, "model", "tenant").labels)
+recomputed_tokens = cache(_counter("recomputed_tokens_total", "Prompt tokens that were computed again", "model").labels)
 
 store_latency = cache(_seconds("store", "Time of one store operation", _BRIEF, "operation").labels)
 store_errors = _counter("store_errors_total", "Store operations that failed")
@@ -72,8 +91,10 @@ def forget_engine(name: str) -> None:
     """
     if SHARED_FOLDER in os.environ:
         _engine_up.labels(name).set(float("nan"))
+        for gauge in _ENGINE_ROOM:
+            gauge.labels(name).set(0)
     else:
-        for metric in (_engine_up, _engine_load, _engine_retries, _engine_requests):
+        for metric in (_engine_up, _engine_load, _engine_retries, _engine_requests, *_ENGINE_ROOM):
             metric.remove_by_labels({"engine": name})
         engine_load.cache_clear()
         engine_requests.cache_clear()

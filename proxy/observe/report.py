@@ -38,11 +38,21 @@ class TurnReport(Struct):
     answered_at: float | None = None
     between_tokens: float | None = None
     queued: float = 0.0
+    """The seconds that a background turn waited to start."""
+    waited: float = 0.0
+    """The seconds that its generations waited for room on an engine."""
+    recomputed_tokens: int = 0
+    """Those of its prompts that an engine had computed before, and computed again."""
+    _waited_to_send: float = 0.0
     _trace: "tuple[Tracer, Span] | None" = None
 
     def trace_with(self, tracer: "Tracer") -> None:
         span, self.caller.trace = tracer.start(self.caller.trace)
         self._trace = tracer, span
+
+    def note_wait(self, seconds: float) -> None:
+        self.waited += seconds
+        self._waited_to_send += 0 if self.sent_at else seconds
 
     def publish(self, status: str, error: ApiError | None = None) -> None:
         """Writes the turn's metrics and its log line, and ends its span."""
@@ -52,7 +62,12 @@ class TurnReport(Struct):
         metrics.turns(model, status, self.transport).inc()
         if self.sent_at and self.answered_at:
             metrics.turn_duration(model).observe(now - self.started)
-            metrics.added_latency.observe(self.sent_at - self.started - self.queued + now - self.answered_at)
+            before = self.sent_at - self.started - self.queued - self._waited_to_send
+            metrics.added_latency.observe(before + now - self.answered_at)
+        if self.waited:
+            metrics.wait(model, self.caller.name or "unnamed").observe(self.waited)
+        if self.recomputed_tokens:
+            metrics.recomputed_tokens(model).inc(self.recomputed_tokens)
         if self.first_token_at:
             metrics.first_token(model).observe(self.first_token_at - self.started - self.queued)
         if self.between_tokens is not None:
@@ -75,7 +90,9 @@ class TurnReport(Struct):
             "repairs": ",".join(dict.fromkeys(self.repairs)) or None,
             "input_tokens": usage.input,
             "cached_tokens": usage.cached,
+            "recomputed_tokens": self.recomputed_tokens or None,
             "output_tokens": usage.output,
+            "wait_ms": round(self.waited * 1000) if self.waited else None,
             "first_token_ms": round((self.first_token_at - self.started) * 1000) if self.first_token_at else None,
             "duration_ms": round((now - self.started) * 1000),
         }

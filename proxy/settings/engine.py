@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PositiveInt,
 )
 
 from proxy.settings.values import Key
@@ -82,4 +83,5 @@ class EngineSettings(BaseModel):
     proxy: Annotated[str, AfterValidator(_proxy_url)] | None = Field(default=None, repr=False)
     models: tuple[str, ...] = ()
     kind: EngineKind | None = None
+    kv_cache_tokens: PositiveInt | None = None
     drain: bool = False

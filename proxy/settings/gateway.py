@@ -87,6 +87,9 @@ class Settings(BaseSettings):
     )
     upstream_api_key: Key | None = Field(None, repr=False, description="sent to engines in place of the caller's key")
     engine_kind: EngineKind | None = Field(None, description="what the engines are, when probes cannot tell")
+    kv_cache_tokens: PositiveInt | None = Field(
+        None, description="tokens in each engine's cache (default: as it tells)"
+    )
     alias: Annotated[dict[str, str], NoDecode, PAIRS] = Field(
         {}, description="PATTERN=MODEL: serve the model names that match PATTERN with MODEL"
     )
@@ -126,6 +129,7 @@ class Settings(BaseSettings):
     max_tool_calls: PositiveInt = Field(32, description="tools that the gateway runs in a turn that sets no bound")
 
     heartbeat: PositiveFloat = Field(15, description="longest silence on a stream, in seconds")
+    max_wait: NonNegativeFloat = Field(540, description="seconds that a turn may wait for room on an engine, or 0")
     connect_timeout: PositiveFloat = Field(5, description="seconds to connect to an engine")
     first_token_timeout: PositiveFloat = Field(600, description="seconds for an engine to start a streamed answer")
     silence_timeout: PositiveFloat = Field(120, description="seconds that an engine may pause within an answer")
@@ -211,7 +215,11 @@ class Settings(BaseSettings):
         by_url = {url: EngineSettings(url=url) for url in urls} | {engine.url: engine for engine in self.engine}
         return [
             engine.model_copy(
-                update={"api_key": engine.api_key or self.upstream_api_key, "kind": engine.kind or self.engine_kind}
+                update={
+                    "api_key": engine.api_key or self.upstream_api_key,
+                    "kind": engine.kind or self.engine_kind,
+                    "kv_cache_tokens": engine.kv_cache_tokens or self.kv_cache_tokens,
+                }
             )
             for engine in by_url.values()
         ]

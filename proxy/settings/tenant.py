@@ -20,4 +20,5 @@ class TenantSettings(BaseModel):
     max_turns: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     priority: int = 0
+    weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     sign_on_proxy: bool = False

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self
 
-from proxy.engines.chat_client import ChatClient
+from proxy.engines.chat_client import ChatClient, Terms
 from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
 from proxy.store.quota import Hold
@@ -15,6 +15,7 @@ from proxy.turn.state import Lifecycle, State
 from proxy.turn.tenant_turns import TurnSemaphore
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
+from proxy.wire.request import Options
 
 if TYPE_CHECKING:
     from proxy.observe.otel import Tracer
@@ -181,9 +182,13 @@ class Ticket:
         if semaphore:
             await semaphore.release()
 
-    def chat_client(self, route: ModelRoute, flush: Callable[[], Awaitable[None]] | None = None) -> ChatClient:
+    def chat_client(
+        self, route: ModelRoute, options: Options, flush: Callable[[], Awaitable[None]] | None = None
+    ) -> ChatClient:
         """A client whose generations count towards this ticket."""
-        return ChatClient(self._router, route, self.report, flush)
+        has_begun = options.background or bool(options.previous_response_id)
+        terms = Terms(options.prompt_cache_key or options.conversation, options.is_flex, refusable=not has_begun)
+        return ChatClient(self._router, route, self.report, flush, terms)
 
     async def settle(self) -> None:
         """Charges the tokens used and frees the tenant's place, once.

@@ -18,7 +18,7 @@ from proxy.wire.errors import ApiError
 
 async def count_input_tokens(resources: TurnResources, plan: TurnPlan, ticket: Ticket) -> int:
     """Counts the first prompt that the plan would send, with the functions of its hosted tools."""
-    generator = Generator(PromptBuilder(plan), ticket.chat_client(plan.route), OutputBuilder.discarded())
+    generator = Generator(PromptBuilder(plan), ticket.chat_client(plan.route, plan.options), OutputBuilder.discarded())
     tool_loop = ToolLoop(resources, generator)
     try:
         with ticket.cancel_scope:

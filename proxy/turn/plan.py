@@ -1,8 +1,5 @@
 """Everything that is decided about a turn before it runs, as one value."""
 
-from functools import partial
-from hashlib import sha256
-
 from msgspec import Struct
 
 from proxy.bounds.memory import reserve
@@ -19,7 +16,7 @@ from proxy.tools.registry import ToolRegistry
 from proxy.translation.rewrites import users_new_modalities
 from proxy.translation.rounds import without_reasoning
 from proxy.translation.transcript import MessageStyle, Prompt, Transcript
-from proxy.translation.views import modalities, thread_digest
+from proxy.translation.views import modalities
 from proxy.turn.admission import Ticket
 from proxy.turn.copies import prompt_memory
 from proxy.turn.toolsets import DeclaredTools, ToolsetCache
@@ -137,9 +134,7 @@ class Planner:
             options=request.options,
             settings=settings,
             model=model,
-            route=ModelRoute(
-                route.model, route.listed, partial(_affinity_key, caller.tenant, request.options, transcript)
-            ),
+            route=route,
             history=history,
             input=turn_input,
             tools=tools,
@@ -202,9 +197,3 @@ def _prompt_settings(
     if caller.default_priority:
         fields.setdefault("priority", caller.default_priority)
     return PromptSettings(fields, text_format, style)
-
-
-def _affinity_key(tenant: str, options: Options, transcript: Transcript) -> bytes:
-    """Names the turn's thread. A chain goes by its first messages too, since its first turn looks like a replay's."""
-    named = options.prompt_cache_key or options.conversation
-    return tenant.encode() + (sha256(named.encode()).digest() if named else thread_digest(transcript))

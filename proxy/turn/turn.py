@@ -58,7 +58,7 @@ class Turn:
             emit_opening_events(self._events, plan)
         self._stream = EventStream(self._events, sink, self._lifecycle, plan.response) if sink else None
         self._output = resources.new_output(plan.address, self._events, plan.route.model, plan.model.show_reasoning)
-        client = ticket.chat_client(plan.route, self._stream.flush if self._stream else None)
+        client = ticket.chat_client(plan.route, plan.options, self._stream.flush if self._stream else None)
         self._generator = Generator(PromptBuilder(plan, stream=sink is not None), client, self._output)
         self._tool_loop = ToolLoop(resources, self._generator, self._stream, key)
         self._key = key

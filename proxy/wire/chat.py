@@ -134,7 +134,8 @@ class Chunk(Struct, gc=False):
 
 
 def _first_count(*reported: object) -> int | None:
-    return next((count for count in reported if type(count) is int and count > 0), None)
+    counts = [count for count in reported if type(count) is int and count >= 0]
+    return next(filter(None, counts), 0) if counts else None
 
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode

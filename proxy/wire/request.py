@@ -123,12 +123,18 @@ class Options:
     prompt_cache_key: str | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    service_tier: str | None = None
     enable_response_messages: bool = False
 
     metadata: Metadata | None = None
     safety_identifier: str | None = None
     user: str | None = None
     prompt_cache_retention: str | None = None
+
+    @property
+    def is_flex(self) -> bool:
+        """Whether the turn yields to others when the engines are short of room."""
+        return self.background or self.service_tier == "flex"
 
     @property
     def is_warm_up(self) -> bool:

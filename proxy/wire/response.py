@@ -87,7 +87,7 @@ def new_response(response_id: str, request: ResponseRequest, model: str, tools: 
         "truncation": options.truncation,
         "store": options.store,
         "background": options.background,
-        "service_tier": "default",
+        "service_tier": "flex" if options.is_flex else "default",
         "metadata": options.metadata or {},
         "safety_identifier": options.safety_identifier,
         "prompt_cache_key": options.prompt_cache_key,

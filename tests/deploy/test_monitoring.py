@@ -78,6 +78,8 @@ def queries():
 
 
 async def test_every_dashboard_query_has_data(watched):
+    watched.settings.write_text("kv_cache_tokens = 10")  # Room for one turn, so that some wait.
+
     async def all_have_data_after_more_traffic():
         watched.engines[0].will(Refusal(429))
         await watched.client.create(input="hi", background=True)

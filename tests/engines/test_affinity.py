@@ -56,35 +56,44 @@ async def test_every_replica_keeps_a_conversation_on_one_engine(serve_gateway, t
     assert sum(map(len, homes)) == 16 and max(map(len, homes)) < 16
 
 
-async def test_adding_or_losing_an_engine_moves_only_its_share(serve_gateway, three_engines):
-    async def homes(gateway):
-        for engine in three_engines:
-            engine.reset()
-        for key in range(90):
-            await by_cache_key([gateway], str(key))
-        return [topics_of(engine) for engine in three_engines]
+@pytest.mark.parametrize("converse", [by_chain, by_replay, by_chat])
+async def test_a_thread_that_has_moved_stays_where_it_went(serve_gateway, three_engines, store_url, converse):
+    one, two = [await serve_gateway(*three_engines, store=store_url) for _ in range(2)]
 
-    of_two = await homes(await serve_gateway(*three_engines[:2]))
-    of_three = await homes(gateway := await serve_gateway(*three_engines))
-    assert of_three[0] <= of_two[0] and of_three[1] <= of_two[1] and min(map(len, of_three)) >= 8
-    three_engines[2].close()
-    assert await homes(gateway) == of_two
+    def refuse_the_second_turn_once(asked):
+        is_first_try = sum(len(engine.requests) for engine in three_engines) == 2
+        return Refusal(429) if is_first_try else Answer(["ok"])
 
-
-async def test_a_hot_key_spills_over_and_comes_home(serve_gateway, three_engines, resume_event):
-    gateway = await serve_gateway(*three_engines)
-    await gateway.create(input="a", prompt_cache_key="hot")
-    (home,) = (engine for engine in three_engines if engine.requests)
     for engine in three_engines:
-        engine.reset()
+        engine.default = refuse_the_second_turn_once
+    await converse([one, two, one, two, one], "topic")
+    assert sorted(len(engine.requests) for engine in three_engines) == [0, 2, 4]
+
+
+async def test_messages_are_a_thread_though_their_cache_marker_moves(serve_gateway, three_engines):
+    gateway, history = await serve_gateway(*three_engines), []
+    for engine in three_engines:
+        engine.routes["/v1/messages"] = lambda _: {"stop_reason": "tool_use"}
+    for turn in range(4):
+        block = {"type": "text", "text": f"turn {turn}"}
+        marked = user([block | {"cache_control": {"type": "ephemeral"}}])
+        await gateway.ok(
+            "POST", "/v1/messages", json={"model": "m", "system": "Rules.", "messages": [*history, marked]}
+        )
+        history += [user([block]), assistant("ok")]
+    assert sorted(engine.paths.count("/v1/messages") for engine in three_engines) == [0, 0, 4]
+    assert len(gateway.scheduler.policy.ledger.threads) == 1
+
+
+async def test_requests_that_run_at_once_spread_though_they_are_alike(serve_gateway, three_engines, resume_event):
+    gateway = await serve_gateway(*three_engines)
+    for engine in three_engines:
         engine.default = Answer([resume_event, "ok"])
     crowd = asyncio.gather(*(gateway.create(input="a", prompt_cache_key="hot") for _ in range(48)))
     await until(lambda: sum(len(engine.requests) for engine in three_engines) == 48)
-    assert len(home.requests) == max(len(engine.requests) for engine in three_engines) == 48 / 3 * 1.25
+    assert [len(engine.requests) for engine in three_engines] == [16, 16, 16]
     resume_event.set()
     await crowd
-    await gateway.create(input="calm", prompt_cache_key="hot")
-    assert home.said == [("user", "calm")]
 
 
 async def test_each_tenant_has_a_salt_that_its_own_can_only_narrow(serve_gateway, start_engine):

@@ -43,7 +43,9 @@ async def test_a_turn_is_one_line_under_the_id_that_caller_and_engine_see(observ
             "repairs": None,
             "input_tokens": 10,
             "cached_tokens": 0,
+            "recomputed_tokens": None,
             "output_tokens": 5,
+            "wait_ms": None,
             "first_token_ms": None,
             "duration_ms": ANY,
         }

@@ -71,11 +71,12 @@ class Vllm(EngineServer):
 
     kind = "vllm"
 
-    def __init__(self, folder, middleware_store):
+    def __init__(self, folder, middleware_store, *more):
         arguments = [
             *("serve", INSTALLED / "model", "--enforce-eager", "--max-model-len", CONTEXT_LENGTH),
             *("--block-size", CACHE_BLOCK, "--middleware", "proxy.ResponsesMiddleware"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-prompt-tokens-details"),
+            *more,
         ]
         super().__init__(folder, arguments, {"RG_STORE": middleware_store})
 

@@ -53,7 +53,7 @@ def sse(delta=None, finish=None, **more):
 class ScriptedEngine:
     """Gives the answers in `script` in order, and then `default`. An answer may be a function of the request.
 
-    `routes` maps other paths to functions from a request's JSON (or raw bytes) to a JSON answer or a Refusal.
+    `routes` maps other paths to functions from a request's JSON (or raw bytes) to a JSON answer, bytes or a Refusal.
     """
 
     def __init__(self, models=("m",), *, card=None, host="127.0.0.1", port=None, ssl_context=None):
@@ -139,6 +139,8 @@ class ScriptedEngine:
 
 
 def _json(answer):
+    if isinstance(answer, bytes):
+        return web.Response(body=answer)
     if not isinstance(answer, Refusal):
         return web.json_response(answer)
     body = answer.message if isinstance(answer.message, dict) else {"error": {"message": answer.message}}

@@ -1,16 +1,15 @@
 """The body of a request that passes through: what the gateway has to read from it, and the little that it changes."""
 
 import json
-from hashlib import sha256
-from itertools import takewhile
 from typing import Any, Self
 
 from msgspec import Raw
 
 from proxy.edge.passthrough.multipart import Part, read_form, write_form
-from proxy.engines import quirks
+from proxy.engines import fingerprints, quirks
 from proxy.engines.engine import JSON_HEADERS, Engine
 from proxy.engines.errors import EngineError
+from proxy.scheduling.fingerprint import Fingerprint
 from proxy.wire.caller import Caller, Headers
 from proxy.wire.codec import encode, parse_member
 from proxy.wire.errors import invalid, quoted
@@ -43,9 +42,6 @@ class FormBody:
     @classmethod
     async def read(cls, body: bytes, content_type: bytes, caller: Caller) -> Self:
         return cls(body, content_type, await read_form(body, content_type), caller)
-
-    def affinity(self) -> None:
-        return None
 
     def encoded_for(self, engine: Engine, model: str) -> bytes:
         # With a list of models to hold, the engine gets exactly what was checked: parsers differ over odd forms.
@@ -108,15 +104,12 @@ class JsonBody:
     def _member(self, name: str) -> Any:
         return parse_member(self._members, name)
 
-    def affinity(self) -> bytes | None:
-        """The key of the request's thread: its `prompt_cache_key`, or what comes before the first answer."""
-        if not self._has_prompt:
-            return None
-        opening = self._member("prompt_cache_key")
-        if not opening and isinstance(messages := self._member("messages"), list):
-            opening = list(takewhile(lambda m: isinstance(m, dict) and m.get("role") != "assistant", messages))
-        key = encode(opening) if opening else bytes(self._members.get("prompt", b""))[:1024]
-        return self._caller.tenant.encode() + sha256(key).digest()
+    def fingerprint(self) -> Fingerprint:
+        return fingerprints.of_passthrough(self._caller.tenant, self._members)
+
+    @property
+    def is_flex(self) -> bool:
+        return bool(self._member("service_tier") == "flex")
 
     def encoded_for(self, engine: Engine, model: str) -> bytes:
         """The body to send, with the model's real name, the tenant's salt and priority, and a request for usage."""

@@ -1,5 +1,7 @@
 """Reads the token counts out of a reply that is passing through, and estimates those that it lacks."""
 
+import re
+
 import msgspec
 from msgspec import Struct
 
@@ -27,6 +29,8 @@ class _Carrier(Struct):
 _read = msgspec.json.Decoder(_Carrier).decode
 _LAST_LINES = (b"data: [DONE]", b"data:[DONE]", b"event: message_stop", b"event:message_stop")
 
+_ENDS_IN_CALL = re.compile(rb'_reason": ?"tool_(?:calls|use)"')
+
 
 class UsageMeter:
     """Finds the token counts in an engine's reply, whether that is JSON or SSE."""
@@ -40,6 +44,7 @@ class UsageMeter:
         self.events = 0
         self.has_ended = False
         """The event at which a client stops reading has come."""
+        self.calls_tool = False
         self._hide = hide_usage_chunk
         self._estimating = estimating
         self._characters = self._audio_bytes = 0
@@ -52,6 +57,7 @@ class UsageMeter:
 
     def count_json(self, document: bytes) -> None:
         self._count(document)
+        self.calls_tool = bool(_ENDS_IN_CALL.search(document))
         if self._estimating and not (self.usage.input or self.usage.output):
             self._characters = estimates.written_characters(document)
 
@@ -85,6 +91,7 @@ class UsageMeter:
         lines = self._lines.feed(data)
         self.events += sum(line.startswith(b"data:") for line in lines)
         self.has_ended = self.has_ended or any(line.startswith(_LAST_LINES) for line in lines[-4:])
+        self.calls_tool = self.calls_tool or any(b'"tool_' in line and _ENDS_IN_CALL.search(line) for line in lines)
         if self._estimating:
             self._characters += sum(map(estimates.written_characters, lines))
         kept = [line for line in lines if b'_tokens"' not in line or self._passes(line)]

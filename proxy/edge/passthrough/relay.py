@@ -15,12 +15,13 @@ from proxy.edge.gateway import Gateway
 from proxy.edge.passthrough.bodies import FormBody, JsonBody
 from proxy.edge.passthrough.metering import UsageMeter
 from proxy.edge.request import Request
-from proxy.edge.response import BodyWriter, Response
+from proxy.edge.response import SSE_HEADERS, BodyWriter, Response
 from proxy.engines import estimates, quirks
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.engines.replies import AsEngineErrors, answer_deadline, close, content_type, read_reply, stream_of
-from proxy.engines.router import ModelRoute
+from proxy.engines.scheduler import Booking
+from proxy.scheduling.policy import Outcome
 from proxy.wire.caller import Headers
 from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
@@ -31,7 +32,7 @@ class PassthroughRoute:
     """How the gateway treats one of the engines' routes."""
 
     has_prompt: bool = False
-    """The engine caches its prefix and schedules it, so it gets affinity, a salt and a priority."""
+    """The engine caches its prefix and schedules it, so it gets a booking, a salt and a priority."""
     usage_on_request: bool = False
     """Its streams report usage only when asked to."""
     is_free: bool = False
@@ -55,6 +56,7 @@ ROUTES = {
 }
 
 _OPENING_EVENTS = 2  # Engines send these before they have read the prompt.
+_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 _REQUEST_HEADERS = (b"accept", b"anthropic-version", b"anthropic-beta")
 _REPLY_HEADERS = (b"content-type", b"content-disposition", b"cache-control", b"retry-after")
 
@@ -83,6 +85,9 @@ class _Relay:
         self._writer = writer
         self._meter = UsageMeter()
         self._is_sse = False
+        self._has_output = False
+        """Whether any of an engine's reply has left. Heartbeats may have begun the response before that."""
+        self._booking: Booking | None = None
         self._prompt_tokens: Callable[[], int] = lambda: 0
         """Estimates the request's tokens."""
 
@@ -150,9 +155,10 @@ class _Relay:
                 sent_at, is_whole, refused = perf_counter(), False, False
                 try:
                     last, is_whole = await self._relay_to(engine, asked, route.model), True
+                    await self._finish_booking()
                     return last
                 except EngineError as error:
-                    error.after_output = self._writer.started
+                    error.after_output = self._has_output
                     refused = estimates.is_refusal(error) and not error.after_output
                     if error.after_output or not asked.concede(engine, error):
                         engine.excuse_repeat(error, [body])
@@ -164,7 +170,25 @@ class _Relay:
                         seconds = report.answered_at - sent_at if is_unseen else 0
                         self._note_usage(is_whole=is_whole, unseen=estimates.unseen_tokens(seconds))
 
-        return await self._router.run(ModelRoute(route.model, route.listed, asked.affinity), try_engine)
+        if isinstance(asked, JsonBody) and ROUTES[self._path].has_prompt:
+            heartbeat = self._heartbeat if asked.streams else None
+            self._booking = Booking(report, asked.fingerprint, asked.streams, asked.is_flex, heartbeat=heartbeat)
+        return await self._router.run(route, try_engine, self._booking)
+
+    async def _heartbeat(self) -> None:
+        """Commits to a stream, for a request that is waiting for room."""
+        if not self._writer.started:
+            self._is_sse = True
+            self._ticket.lifecycle.begin_reply()
+            await self._writer.start(200, SSE_HEADERS)
+        await self._writer.write(_PING if self._path == "/v1/messages" else b": keep-alive\n\n")
+
+    async def _finish_booking(self) -> None:
+        if self._booking:
+            meter, usage = self._meter, self._meter.usage
+            await self._booking.finish(
+                Outcome(usage.input, usage.cached or None, usage.output or meter.events, meter.calls_tool)
+            )
 
     async def _relay_to(self, engine: Engine, asked: FormBody | JsonBody, model: str) -> bytes:
         request, caller = self._request, self._ticket.caller
@@ -180,12 +204,16 @@ class _Relay:
                 return await self._stream(engine, asked, response, deadline)
             whole = asked.as_asked(await read_reply(response))
         self._meter.count_json(whole)
+        if self._writer.started:  # The engine did not stream, and heartbeats have promised that it would.
+            return b"data: %b\n\n" % b" ".join(whole.splitlines())
         await self._start(response, whole)
         return whole
 
     async def _start(self, response: httpx.Response, whole_body: bytes | None = None) -> None:
-        self._ticket.lifecycle.begin_reply()
-        await self._writer.start(response.status_code, _reply_headers(response, whole_body))
+        self._has_output = True
+        if not self._writer.started:
+            self._ticket.lifecycle.begin_reply()
+            await self._writer.start(response.status_code, _reply_headers(response, whole_body))
 
     async def _stream(
         self, engine: Engine, asked: FormBody | JsonBody, response: httpx.Response, deadline: Deadline
@@ -196,7 +224,7 @@ class _Relay:
         patience = quirks.patience_for_calls(engine, settings) if asked.has_tools else None
         try:
             async for data in stream_of(response):
-                if not writer.started:
+                if not self._has_output:
                     self._ticket.report.first_token_at = perf_counter() if self._is_sse else None
                     await self._start(response)
                 if not self._is_sse:
@@ -205,15 +233,17 @@ class _Relay:
                     deadline.paused = True
                     if meter.has_ended:  # The client may send its next request as soon as it has read this.
                         self._note_usage(is_whole=True)
+                        await self._finish_booking()
                         await self._ticket.settle()
                     await writer.write(data)
                 begun = not self._is_sse or meter.events > _OPENING_EVENTS
+                if begun and self._booking:
+                    self._booking.first_token()
                 deadline.wait_longer = patience if begun and not meter.has_ended else None
                 deadline.restart(settings.silence_timeout if begun else settings.first_token_timeout)
         finally:
             await close(response)
-        if not writer.started:
-            await self._start(response)
+        await self._start(response)
         return self._meter.rest()
 
 

@@ -1,0 +1,64 @@
+"""Takes the fingerprint of a request, from the gateway's own chat messages or from those of a client."""
+
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+
+import msgspec
+from msgspec import Raw, Struct
+
+from proxy.engines import estimates
+from proxy.engines.chat_request import ChatRequest
+from proxy.scheduling.fingerprint import Fingerprint, fingerprint
+from proxy.wire.codec import DECODE_ERRORS, encode
+from proxy.wire.response import estimated_tokens
+
+_SHAPING_FIELDS = ("model", "cache_salt", "chat_template_kwargs", "reasoning_effort")
+"""A prompt that differs in one of these may share nothing in an engine's cache."""
+_SYSTEM, _ANSWER = b'{"role":"system"', b',{"role":"assistant"'
+"""Within a string the quotes would be escaped, so these are found only where a message starts."""
+_CACHE_CONTROL = re.compile(rb', ?"cache_control": ?\{[^{}]{0,64}\}')
+"""Anthropic's clients move this along the messages from turn to turn."""
+
+
+class _Message(Struct):
+    role: str = ""
+
+
+_split = msgspec.json.Decoder(list[Raw]).decode
+_read_message = msgspec.json.Decoder(_Message).decode
+
+
+def of_chat_request(tenant: str, request: ChatRequest, name: str | None) -> Fingerprint:
+    runs = request.prompt.encoded
+    start = int(len(runs) > 1 and runs[0].startswith(_SYSTEM))
+    shaping = encode([request.fields.get(field) for field in _SHAPING_FIELDS])
+    tools = request.allowed_tools.encoded if request.allowed_tools.tools else b""
+    head, dialogue = b"".join([shaping, tools, *runs[:start]]), b",".join(runs[start:])
+    answers = [at for at in (dialogue.find(_ANSWER), dialogue.rfind(_ANSWER)) if at > 0]
+    return fingerprint(tenant, head, dialogue, answers, _tokens(head, dialogue), name)
+
+
+def of_passthrough(tenant: str, members: Mapping[str, Raw]) -> Fingerprint:
+    """For the body of a chat, completions or messages request. A malformed one is left for the engine to refuse."""
+    head = [bytes(members.get(field, b"")) for field in (*_SHAPING_FIELDS, "tools", "system")]
+    try:
+        messages = _split(_CACHE_CONTROL.sub(b"", bytes(members.get("messages", b"[]"))))
+        roles = [_read_message(message).role for message in messages]
+    except DECODE_ERRORS:
+        messages, roles = [], []
+    start = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    opening = b"".join([*head, *messages[:start]])
+    dialogue = b"".join(messages[start:]) or bytes(members.get("prompt", b""))
+    offsets = accumulate(map(len, messages[start:]), initial=0)
+    answers = [offset for offset, role in zip(offsets, roles[start:], strict=False) if role == "assistant"]
+    key = bytes(members.get("prompt_cache_key", b""))
+    name = key.decode(errors="replace") if key not in (b"null", b'""') else None
+    return fingerprint(tenant, opening, dialogue, answers[:1] + answers[-1:], _tokens(opening, dialogue), name)
+
+
+def _tokens(head: bytes, dialogue: bytes) -> int:
+    has_media = b"base64" in dialogue or b"input_audio" in dialogue
+    return estimated_tokens(len(head)) + (
+        estimates.prompt_tokens([dialogue]) if has_media else estimated_tokens(len(dialogue))
+    )
