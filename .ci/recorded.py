@@ -67,6 +67,8 @@ async def check_error(gateway, engine, status, body, request):
         code = "context_length_exceeded"
     elif "image" in error["message"]:
         status, code = 400, "invalid_image"
+    elif "parse tool call" in error["message"]:
+        status, code = 502, "malformed_tool_call"
     for stream in (False, True):
         given = await gateway.refused(status, stream=stream, **request)
         assert given["code"] == code and error["message"] in given["message"], given

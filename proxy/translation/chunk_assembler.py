@@ -49,6 +49,8 @@ class ChunkAssembler:
         self.refused = False
         self.has_unreadable_call = False
         """The model began a call that neither the engine nor the gateway can read."""
+        self.complaint = ""
+        """What the engine said of that call, if anything."""
         self._output = output
         self._expected = expected
         self._first_item = len(output.items)
@@ -149,26 +151,25 @@ class ChunkAssembler:
             self._text.add_text(text)
 
     def _end_reasoning(self) -> None:
-        """The model has gone on from its reasoning, so any call in that was a draft."""
+        """The reply does not end of itself in its reasoning, so any call in that was a draft."""
         if self._reasoning_scanner and (held := self._reasoning_scanner.give_up()):
             self._text.add_reasoning(held)
         self._reasoning_scanner = None
 
-    def _ending(self, *, beside_calls: bool = False) -> Ending:
-        return Ending.CUT_OFF if self.incomplete_reason else Ending.BESIDE_CALLS if beside_calls else Ending.FINISHED
-
     def _end_text(self, *, beside_calls: bool) -> None:
-        self._add(self._splitter.end(cut_off=bool(self.incomplete_reason)))
-        if beside_calls:
+        cut_off = bool(self.incomplete_reason)
+        self._add(self._splitter.end(cut_off=cut_off))
+        if beside_calls or cut_off:
             self._end_reasoning()
-        if self._text_scanner and (rest := self._text_scanner.end(self._ending(beside_calls=beside_calls))):
+        ending = Ending.CUT_OFF if cut_off else Ending.BESIDE_CALLS if beside_calls else Ending.FINISHED
+        if self._text_scanner and (rest := self._text_scanner.end(ending)):
             self._text.add_text(rest)
 
     def end(self) -> None:
         """Takes the end of the engine's stream. Raises MalformedReply unless the answer was whole."""
         cut_off = bool(self.incomplete_reason)
         self._end_text(beside_calls=bool(self.calls.made))
-        if self._reasoning_scanner and (rest := self._reasoning_scanner.end(self._ending())):
+        if self._reasoning_scanner and (rest := self._reasoning_scanner.end(Ending.FINISHED)):
             self._text.add_reasoning(rest)
         self._text.end()
         if self.finish_reason is None:
@@ -188,9 +189,9 @@ class ChunkAssembler:
             self.calls.add_written(scanner.calls)
             self.calls.repairs.append(slip)
 
-    def break_off(self) -> None:
+    def break_off(self, complaint: str) -> None:
         """Ends a reply that the engine gave up, because it could not parse the model's call."""
-        self.finish_reason, self.has_unreadable_call = "stop", True
+        self.finish_reason, self.has_unreadable_call, self.complaint = "stop", True, complaint
         self.calls.discard()
 
     def run_out_of_tokens(self) -> None:

@@ -1,10 +1,8 @@
 """Values that are derived from a whole history on every turn. Each goes on from its value for the turn before."""
 
 from collections.abc import Sequence
-from hashlib import sha256
-from itertools import takewhile
 
-from proxy.translation.entries import Entry, Message, Reasoning, estimated_size, from_assistant, is_message_from
+from proxy.translation.entries import Entry, Reasoning, estimated_size, from_assistant, is_message_from
 from proxy.translation.rewrites import modalities_in
 from proxy.translation.transcript import PLAIN, MessageStyle, Transcript
 from proxy.wire.codec import encode
@@ -68,19 +66,3 @@ def has_answer(transcript: Transcript) -> bool:
 
 def _or_answer(so_far: bool, added: Sequence[Entry]) -> bool:
     return so_far or any(map(from_assistant, added))
-
-
-def thread_digest(transcript: Transcript) -> bytes:
-    """A digest of all that came before the first answer. Every later turn, chained or replayed, shares it."""
-    return transcript.fold(_add_to_digest, (b"", False))[0]
-
-
-def _add_to_digest(so_far: tuple[bytes, bool], added: Sequence[Entry]) -> tuple[bytes, bool]:
-    digest, answered = so_far
-    if answered:
-        return so_far
-    unanswered = list(takewhile(lambda entry: not from_assistant(entry), added))
-    for entry in unanswered:
-        if isinstance(entry, Message):
-            digest = sha256(digest + encode(entry.pieces)).digest()
-    return digest, len(unanswered) < len(added)

@@ -52,7 +52,7 @@ class ConstraintEnforcer:
                     allowed, self._first_format, draft=draft, suffix=suffix, may_stream=may_stream
                 )
             if slip := self._slip_in(reply, is_second=True):
-                raise corrections.failure_for(slip)
+                raise corrections.failure_for(slip, reply.complaint)
         if reply.calls.accepted:
             await self._correct_calls(reply)
         elif allowed.required:

@@ -26,7 +26,7 @@ _CORRECTIONS = {
     Slip.UNREADABLE_CALL: Correction(
         "Your tool call could not be parsed. Make it again, in exactly the format that you were shown.",
         "malformed_tool_call",
-        "The model twice wrote a tool call that cannot be parsed. Check the engine's tool parser.",
+        "The model twice wrote a tool call that cannot be parsed. Check the engine's tool parser. {detail}",
     ),
     Slip.UNKNOWN_TOOL: Correction(
         "The tool that you called does not exist. {tools}",
@@ -60,7 +60,7 @@ def note_for(slip: Slip, allowed: AllowedTools, detail: str = "") -> str:
 
 def failure_for(slip: Slip, detail: str = "") -> ApiError:
     correction = _CORRECTIONS[slip]
-    return ApiError(502, correction.code, correction.failure.format(detail=detail))
+    return ApiError(502, correction.code, correction.failure.format(detail=detail).strip())
 
 
 def call_as_json(tools: dict[str, Tool]) -> tuple[str, Json]:

@@ -95,7 +95,7 @@ class Generator:
         except EngineError as error:
             if not error.is_malformed_call:
                 raise
-        attempts[-1].break_off()
+            attempts[-1].break_off(error.message)
         return attempts[-1]
 
     def count(self, slips: Sequence[Slip]) -> None:

@@ -121,7 +121,7 @@ def test_what_goes_on_from_an_earlier_turn_equals_what_is_worked_out_afresh():
 
     def all_views(transcript, style):
         shown = (view(transcript, style) for view in (views.in_style, views.without_earlier_reasoning))
-        return [*map(messages_if_any, shown), views.total_size(transcript), views.thread_digest(transcript)]
+        return [*map(messages_if_any, shown), views.total_size(transcript)]
 
     rng = random.Random(3)
     for seed in range(1500):

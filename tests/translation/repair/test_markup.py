@@ -277,6 +277,10 @@ def test_a_call_that_the_model_only_considered(more, then, calls):
     assert (reply.reasoning, reply.calls) == (f"Perhaps.\n{HERMES}{more}", calls)
 
 
+def test_reasoning_that_is_cut_off_keeps_its_markup():
+    assert Reply([thought(text := f"Perhaps.\n{HERMES[:30]}")], "length").reasoning == text
+
+
 ANALYSIS = "<|channel|>analysis<|message|>A bird.<|end|>"
 
 
