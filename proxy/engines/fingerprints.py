@@ -36,7 +36,7 @@ def of_chat_request(tenant: str, request: ChatRequest, name: str | None) -> Fing
     tools = request.allowed_tools.encoded if request.allowed_tools.tools else b""
     head, dialogue = b"".join([shaping, tools, *runs[:start]]), b",".join(runs[start:])
     answers = [at for at in (dialogue.find(_ANSWER), dialogue.rfind(_ANSWER)) if at > 0]
-    return fingerprint(tenant, head, dialogue, answers, _tokens(head, dialogue), name)
+    return fingerprint(tenant, head, dialogue, answers, _tokens(head, dialogue, request.prompt.has_media), name)
 
 
 def of_passthrough(tenant: str, members: Mapping[str, Raw]) -> Fingerprint:
@@ -54,11 +54,11 @@ def of_passthrough(tenant: str, members: Mapping[str, Raw]) -> Fingerprint:
     answers = [offset for offset, role in zip(offsets, roles[start:], strict=False) if role == "assistant"]
     key = bytes(members.get("prompt_cache_key", b""))
     name = key.decode(errors="replace") if key not in (b"null", b'""') else None
-    return fingerprint(tenant, opening, dialogue, answers[:1] + answers[-1:], _tokens(opening, dialogue), name)
+    tokens = _tokens(opening, dialogue, b"base64" in dialogue or b"input_audio" in dialogue)
+    return fingerprint(tenant, opening, dialogue, answers[:1] + answers[-1:], tokens, name)
 
 
-def _tokens(head: bytes, dialogue: bytes) -> int:
-    has_media = b"base64" in dialogue or b"input_audio" in dialogue
+def _tokens(head: bytes, dialogue: bytes, has_media: bool) -> int:
     return estimated_tokens(len(head)) + (
         estimates.prompt_tokens([dialogue]) if has_media else estimated_tokens(len(dialogue))
     )

@@ -1,10 +1,9 @@
 """Recognises a thread by the text of its prompt, since clients seldom say which thread a request belongs to."""
 
-from hashlib import blake2b
 from typing import NamedTuple
-from zlib import crc32
 
 from msgspec import Struct
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 _FIRST_RUNG = 64
 _RUNGS = 4
@@ -55,12 +54,12 @@ def fingerprint(
     """
     salt, view = _digest(tenant), memoryview(dialogue)
     density = tokens / max(len(head) + len(view), 1)
-    marks, checksum, start = {}, 0, 0
+    marks, checksum, start = {}, xxh3_64(seed=salt), 0
     for end in sorted({*answers, *_rungs(len(view)), len(view)} - {0}):
-        checksum, start = crc32(view[start:end], checksum), end
-        marks[end] = Mark(salt ^ (end << 32 | checksum), int((len(head) + end) * density))
+        checksum.update(view[start:end])
+        marks[end], start = Mark(checksum.intdigest(), int((len(head) + end) * density)), end
     return Fingerprint(
-        Mark(~(salt ^ (len(head) << 32 | crc32(head))), int(len(head) * density)),
+        Mark(xxh3_64_intdigest(head, seed=salt ^ 1), int(len(head) * density)),
         tuple(reversed(marks.values())),
         previous=marks.get(max(answers, default=0), NO_MARK).digest,
         name=_digest(f"{tenant} {name}") if name else 0,
@@ -77,4 +76,4 @@ def _rungs(length: int) -> list[int]:
 
 
 def _digest(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=7).digest())
+    return xxh3_64_intdigest(text.encode(errors="replace"))

@@ -52,19 +52,16 @@ class Prompt:
 
     encoded: Sequence[bytes]
     """Runs of messages as JSON, to be joined with commas."""
+    has_media: bool
 
     @classmethod
     def of(cls, messages: list[Json]) -> "Prompt":
-        return cls([_run(messages)])
+        return cls([_run(messages)], _any_media(messages))
 
     @cached_property
     def messages(self) -> list[Json]:
         messages: list[Json] = decode(b"[%b]" % b",".join(self.encoded))
         return messages
-
-    @property
-    def has_media(self) -> bool:
-        return any(isinstance(message["content"], list) for message in self.messages)
 
 
 def _run(messages: list[Json]) -> bytes:
@@ -173,6 +170,7 @@ class Transcript(Struct, eq=False, weakref=True):
     _system: Sequence[Content] = ()
     _settled: _Runs = _Runs()
     _has_user: bool = False
+    _has_media: bool = False
     _tail: Sequence[Entry] = ()
     _has_settled: bool = False
     _grouping: Grouping = field(default_factory=Grouping)
@@ -218,6 +216,7 @@ class Transcript(Struct, eq=False, weakref=True):
             _has_settled=self._has_settled or grouping.settled_rounds > 0,
             _settled=reduce(_Runs.add, _runs(settled), self._settled),
             _has_user=self._has_user or _any_from_user(settled),
+            _has_media=self._has_media or _any_media(settled),
             _tail=tail,
             _grouping=grouping,
             _links_size=self._links_size + _link_size(tail, grouping),
@@ -336,7 +335,7 @@ class Transcript(Struct, eq=False, weakref=True):
         head = [{"role": "system", "content": system}] if system else []
         if not (self._has_user or _any_from_user(tail)):
             head.append(_CONTINUE)
-        return Prompt([*_runs(head), *self._settled.in_order(), *_runs(tail)])
+        return Prompt([*_runs(head), *self._settled.in_order(), *_runs(tail)], self._has_media or _any_media(tail))
 
 
 EMPTY_TRANSCRIPT = Transcript()
@@ -358,6 +357,10 @@ def _ends_in_trigger(entries: Sequence[Entry], before: bool) -> bool:
         if type(entry) is not SetAside:
             return type(entry) is CompactionTrigger
     return before
+
+
+def _any_media(messages: list[Json]) -> bool:
+    return any(type(message["content"]) is list for message in messages)
 
 
 def _any_from_user(messages: list[Json]) -> bool:

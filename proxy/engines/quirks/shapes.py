@@ -96,7 +96,8 @@ def number_calls(request: ChatRequest, settings: Settings) -> ChatRequest:
     def numbered(found: re.Match[bytes]) -> bytes:
         return b'%b%d"' % (found[1], next(counters[found[2]]))
 
-    return replace(request, prompt=Prompt([_KIMI_ID.sub(numbered, run) for run in request.prompt.encoded]))
+    runs = [_KIMI_ID.sub(numbered, run) for run in request.prompt.encoded]
+    return replace(request, prompt=Prompt(runs, request.prompt.has_media))
 
 
 _RESHAPES: dict[str, Reshape] = {"kimi": _for_kimi, "mistral": _for_mistral, "single-call": _one_call_each}
