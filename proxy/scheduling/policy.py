@@ -201,11 +201,15 @@ class Policy:
     ) -> str | None:
         """Claims what room a waiting turn may, on the engine where it comes nearest. Returns that if it is enough."""
         share, offers = self._shares(engines), []
+        clear = [engine for engine in engines if not self._backlog(engine)]
+        # A short request would wait for seconds behind a cold prefill, so one engine is kept clear of those.
+        kept = clear if len(clear) == 1 < len(engines) and overdue < CHOOSINESS * thread.limit else []
         for engine in engines:
             usage, is_warm = self._usage[engine], engine == thread.engine and self._is_warm(thread, now)
-            if engine in promised or (self._backlog(engine) and not is_warm):
-                continue
             is_short = self._is_short(thread, engine) and not thread.flex
+            is_closed = engine not in clear or (engine in kept and usage.turns and not is_short)
+            if engine in promised or (is_closed and not is_warm):
+                continue
             fill = 1 if is_short else BRIM if is_warm or overdue >= 0 else FILL
             excess, victims = self._excess(thread, engine, fill), []
             is_underused = not usage.turns or usage.running + thread.tokens < UNDERUSED * self.size(engine)
