@@ -31,7 +31,9 @@ class Result:
 async def compare(workloads: Mapping[str, Workload], peers: Sequence[Peer], runs: int, seed: int) -> list[Result]:
     async with open_lab() as lab:
         engine = await lab.engine()
-        servers = [await lab.gateway([engine], await lab.redis()), *[await lab.peer(peer, engine) for peer in peers]]
+        # A real engine tells its room, which puts the scheduler to work. This one's is large, so that no turn waits.
+        gateway = await lab.gateway([engine], await lab.redis(), kv_cache_tokens="100000000")
+        servers = [gateway, *[await lab.peer(peer, engine) for peer in peers]]
         for server in servers:
             await _warm_up(server)
         return [

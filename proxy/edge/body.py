@@ -119,14 +119,14 @@ def _inflater(data: bytes, coding: str) -> Read:
     raise ApiError(415, "unsupported_encoding", f"Content-Encoding {quoted(coding)} is not gzip, zstd or deflate.")
 
 
-async def split_body(body: bytes) -> dict[str, Raw]:
-    """The members of a JSON body, each still encoded. It first reserves the memory that parsing them will take."""
+async def split_body(body: bytes, known: dict[str, Raw] | None = None) -> dict[str, Raw]:
+    """The members of a JSON body, each still encoded, unless they are `known`. It reserves the memory to parse them."""
     if len(body) > footprint.LARGE:
         await reserve(await footprint.for_parsing(body))
         # Mending lone surrogates takes a step of Python for each, and in a thread others can run between those.
-        members = await asyncio.to_thread(split_object, body)
+        members = known or await asyncio.to_thread(split_object, body)
     else:
-        members = split_object(body)
+        members = known or split_object(body)
     if size := footprint.for_members(members, len(body)):
         await reserve(size)
     return members

@@ -73,12 +73,12 @@ class Gateway:
         self.memory = MemoryBudget(live)
         self.cache = cache = Cache(settings.memory_plan().cache)
         self.unstored: UnstoredCache = cache.section()
-        histories, replays = HistoryCache(cache), ReplayCache(cache)
+        histories, self.replays = HistoryCache(cache), ReplayCache(cache)
         documents, toolsets = DocumentReader(cache), ToolsetCache(registry, cache)
         self.listings = ListingCache(store, cache)
         reader = ItemReader(store, documents, registry)
         self.loader = HistoryLoader(store, reader, histories, live)
-        self.inputs = InputReader(reader, replays, live)
+        self.inputs = InputReader(reader, self.replays, live)
 
         self._limits = limits = Limits(live, store, self._tasks)
         self.in_flight = limits.in_flight

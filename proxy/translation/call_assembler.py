@@ -10,7 +10,7 @@ from proxy.translation.repair.markup_reader import WrittenCall
 from proxy.translation.repair.slips import Slip
 from proxy.translation.text_assembler import TextAssembler
 from proxy.translation.toolset import AllowedTools
-from proxy.wire.chat import CallDelta, FunctionDelta
+from proxy.wire.chat import CallDelta, FunctionDelta, state_of
 from proxy.wire.codec import encode, parse_leniently
 from proxy.wire.ids import new_call_id
 
@@ -47,7 +47,8 @@ class CallAssembler:
             return
         if 0 < known < len(self.made) and self.made[known - 1].name:
             self._decide(self.made[known - 1])
-        self._text.reasoning.keep_call_state(call.call_id, delta)
+        if known < len(self.made) or any(state_of(delta)):
+            self._text.reasoning.keep_call_state(call.call_id, delta)
         if name and not call.is_decided and name != call.name and len(call.name) < _LONGEST_NAME:
             call.name += name
         if not fragment:

@@ -40,7 +40,7 @@ class ReasoningWriter:
         self._unsealed_fields.update(self._message.feed(delta))
 
     def keep_call_state(self, call_id: str, delta: CallDelta) -> None:
-        """Takes each delta of each call, with the id that the call has in the output."""
+        """Takes the first delta of each call and any that has state, with the id that the call has in the output."""
         if call_id not in self._calls:
             self._calls[call_id] = StateFields()
         if self._calls[call_id].feed(delta):

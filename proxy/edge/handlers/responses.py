@@ -34,7 +34,7 @@ _LARGE_BODY = 2 * 1024 * 1024
 
 async def create(request: Request, gateway: Gateway) -> Response:
     body = await request.body()
-    members = await split_body(body)
+    members = await split_body(body, gateway.replays.split_known(request.caller.tenant, body))
     asked = parse_request(members)
     if len(body) > _LARGE_BODY:
         await asyncio.sleep(0)  # That took a while. Let other requests run.

@@ -4,6 +4,7 @@ import base64
 import re
 from collections import deque
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from hashlib import sha256
 from itertools import count
 
@@ -19,6 +20,7 @@ _SHAPES_BY_NAME: dict[MessageShape, re.Pattern[str]] = {
     "single-call": re.compile(r"llama[-_ ]?3[._-][123](?!\d|b)", re.IGNORECASE),
     "kimi": re.compile(r"kimi", re.IGNORECASE),
 }
+_LONGEST_NAME = 256
 _KIMI_ID = re.compile(rb'("(id|tool_call_id)":"functions\.[^"]*:)\d+"')
 
 
@@ -31,6 +33,11 @@ def _message_shape(model: str, settings: Settings) -> MessageShape:
     for pattern, shape in settings.message_shape.items():
         if fnmatchcase(model, pattern):
             return shape
+    return _shape_by_name(model[:_LONGEST_NAME])
+
+
+@lru_cache(maxsize=256)
+def _shape_by_name(model: str) -> MessageShape:
     return next((shape for shape, name in _SHAPES_BY_NAME.items() if name.search(model)), "portable")
 
 
