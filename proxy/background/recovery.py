@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from itertools import zip_longest
 
+from cachetools import LRUCache
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -32,6 +33,8 @@ from proxy.wire.request import parse_request
 TICK_SECONDS = 2
 _GRACE_TICKS = 2
 _ORPHANS_PER_TICK = 2048
+DECLINE_SECONDS = 60
+"""After this, a key that the worker still does not know has been withdrawn, and the turn is taken and failed."""
 _MOST_OFFERS_READ = 4096
 PULL_SECONDS = 0.05
 _AT_ONCE = 8
@@ -69,6 +72,7 @@ class LeaseReaper:
         self._recovering: set[Address] = set()
         self._slots = asyncio.Semaphore(_AT_ONCE)  # A turn is read whole before its size can be reserved.
         self._mismatched: set[Address] = set()
+        self._declined_at: LRUCache[Address, float] = LRUCache(_MOST_OFFERS_READ)
 
     async def tick(self, *, take_orphans: bool) -> None:
         """Looks at who holds leases and, unless this worker is shutting down, takes those that nobody is running."""
@@ -141,6 +145,8 @@ class LeaseReaper:
     def _start_recovery(self, address: Address, holder: str) -> None:
         async def recover() -> None:
             try:
+                if holder == QUEUE and await self._declines(address):
+                    return
                 async with self._slots, self._presence.shown():
                     if await self._jobs.take_lease(address, holder) and address not in self._runner.owned:
                         await self._recover(address, was_offered=holder == QUEUE)
@@ -156,12 +162,7 @@ class LeaseReaper:
             await self._jobs.release(address)
             return
         restart = await self._restart_record(taken)
-        name = restart.tenant_name if restart else ""
-        policy = self._settings.current.tenants().get(name)
-        caller = Caller(address.tenant, name, policy, request_id=address.turn)
-        if restart and restart.key_hints and policy:
-            keys = (key_digest(key.encode()) for key in policy.keys)
-            caller.key_digests = [key for key in keys if key[:KEY_HINT_BYTES] in restart.key_hints] or restart.key_hints
+        caller = self._caller_of(address, restart)
         with self._memory.reservation(caller.account):
             if await self._restart_or_fail(caller, taken, restart, was_offered=was_offered):
                 return
@@ -169,6 +170,23 @@ class LeaseReaper:
             await self._jobs.offer(address)
         else:
             await self._jobs.hand_over(taken.claim, _RETRY_SECONDS)
+
+    async def _declines(self, address: Address) -> bool:
+        """Whether to leave an offered turn to others for now. Its key may be one that has yet to reach this worker."""
+        caller = self._caller_of(address, await self._jobs.restart_of(address))
+        is_unknown = caller.policy is None or any(len(key) == KEY_HINT_BYTES for key in caller.key_digests)
+        if not (caller.name and is_unknown):
+            return False
+        return time.monotonic() - self._declined_at.setdefault(address, time.monotonic()) < DECLINE_SECONDS
+
+    def _caller_of(self, address: Address, restart: RestartRecord | None) -> Caller:
+        name = restart.tenant_name if restart else ""
+        policy = self._settings.current.tenants().get(name)
+        caller = Caller(address.tenant, name, policy, request_id=address.turn)
+        if restart and restart.key_hints and policy:
+            keys = (key_digest(key.encode()) for key in policy.keys)
+            caller.key_digests = [key for key in keys if key[:KEY_HINT_BYTES] in restart.key_hints] or restart.key_hints
+        return caller
 
     async def _restart_or_fail(
         self, caller: Caller, taken: TakenTurn, restart: RestartRecord | None, *, was_offered: bool

@@ -167,7 +167,9 @@ def _outcome(reply: ChunkAssembler) -> Outcome:
     usage = reply.usage or ChatUsage()
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     output = token_count(usage.completion_tokens) or reply.deltas
-    return Outcome(token_count(usage.prompt_tokens), cached and token_count(cached), output, bool(reply.calls.made))
+    calls = reply.calls.made
+    said = fingerprints.of_answer(reply.text or (calls[0].call_id if calls else ""))
+    return Outcome(token_count(usage.prompt_tokens), cached and token_count(cached), output, bool(calls), said)
 
 
 def _unreported_tokens(request: ChatRequest, reply: ChunkAssembler, seconds: float) -> int:

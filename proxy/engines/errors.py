@@ -7,7 +7,7 @@ import httpx
 
 from proxy.engines import wording
 from proxy.wire.codec import DECODE_ERRORS, decode
-from proxy.wire.errors import ApiError
+from proxy.wire.errors import ApiError, quoted
 
 _LONGEST_MESSAGE = 1000
 
@@ -74,6 +74,10 @@ def unreachable(cause: BaseException) -> EngineError:
     error = EngineError(503, "engine_unreachable", message, Fault.UNREACHABLE if never_connected else Fault.UNHEALTHY)
     error.never_connected = never_connected
     return error
+
+
+def model_unavailable(model: str) -> ApiError:
+    return ApiError(503, "model_unavailable", f"No engine for the model {quoted(model)} is available.", retry_after=2)
 
 
 def broken_reply(reason: str, fault: Fault = Fault.UNCLEAR) -> EngineError:

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import msgspec
 from msgspec import Raw, Struct
+from xxhash import xxh3_64_intdigest
 
 from proxy.engines import estimates
 from proxy.engines.chat_request import ChatRequest
@@ -17,6 +18,9 @@ _SHAPING_FIELDS = ("model", "cache_salt", "chat_template_kwargs", "reasoning_eff
 """A prompt that differs in one of these may share nothing in an engine's cache."""
 _SYSTEM, _ANSWER = b'{"role":"system"', b',{"role":"assistant"'
 """Within a string the quotes would be escaped, so these are found only where a message starts."""
+_UP_TO_WORDS = re.compile(rb'.*?"content":"(?:",.*?"tool_calls":\[\{"id":")?')
+"""An answer's message up to its text or, if it has none, up to its first call's id."""
+_SAMPLE = 64
 _CACHE_CONTROL = re.compile(rb', ?"cache_control": ?\{[^{}]{0,64}\}')
 """Anthropic's clients move this along the messages from turn to turn."""
 
@@ -36,7 +40,18 @@ def of_chat_request(tenant: str, request: ChatRequest, name: str | None) -> Fing
     tools = request.allowed_tools.encoded if request.allowed_tools.tools else b""
     head, dialogue = b"".join([shaping, tools, *runs[:start]]), b",".join(runs[start:])
     answers = [at for at in (dialogue.find(_ANSWER), dialogue.rfind(_ANSWER)) if at > 0]
-    return fingerprint(tenant, head, dialogue, answers, _tokens(head, dialogue, request.prompt.has_media), name)
+    words = _UP_TO_WORDS.match(dialogue, answers[-1]) if answers else None
+    said = _of_words(dialogue[words.end() : words.end() + _SAMPLE]) if words else 0
+    return fingerprint(tenant, head, dialogue, answers, _tokens(head, dialogue, request.prompt.has_media), name, said)
+
+
+def of_answer(words: str) -> int:
+    """The `said` of a prompt whose last answer has this text or, with no text, this id for its first call."""
+    return _of_words(encode(words[:_SAMPLE])[1:])
+
+
+def _of_words(encoded: bytes) -> int:
+    return xxh3_64_intdigest(encoded[:_SAMPLE].partition(b'"')[0])
 
 
 def of_passthrough(tenant: str, members: Mapping[str, Raw]) -> Fingerprint:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from contextvars import Context
 
@@ -31,6 +31,8 @@ class _Entry(Struct, array_like=True):
     worker: str
     written_at: float
     threads: list[Thread]
+    active: frozenset[int] | None = None
+    """Now and then, every thread that has a turn in the worker. The end of any other was lost on its way."""
 
 
 _decode = msgspec.msgpack.Decoder(_Entry).decode
@@ -40,7 +42,7 @@ class LedgerSync:
     """Writes this worker's changes to the journal in batches, and merges the others'. An idle worker does neither."""
 
     def __init__(
-        self, journal: Journal, ledger: Ledger, worker: str, own: Container[int], on_news: Callable[[], None]
+        self, journal: Journal, ledger: Ledger, worker: str, own: Collection[int], on_news: Callable[[], None]
     ) -> None:
         """`own` has the ids of the threads with a turn in this worker, on which no other's word is taken."""
         self._journal = journal
@@ -50,7 +52,7 @@ class LedgerSync:
         self._on_news = on_news
         self._changes: dict[int, Thread] = {}
         self._heard_at: dict[str, float] = {}
-        self._changed_at = self._read_at = self._written_at = -math.inf
+        self._changed_at = self._read_at = self._listed_at = -math.inf
         self._is_store_up = True
         self._running: asyncio.Task[None] | None = None
         self._next: asyncio.Task[None] | None = None
@@ -81,7 +83,11 @@ class LedgerSync:
             self.soon()
         for worker in [worker for worker, at in self._heard_at.items() if now - at > LOST_AFTER_SECONDS]:
             del self._heard_at[worker]
-            for thread in [t for t in self._ledger.threads.values() if t.worker == worker and t.is_active]:
+            self._release_all(worker, but=())
+
+    def _release_all(self, worker: str, *, but: Container[int]) -> None:
+        for thread in [t for t in self._ledger.threads.values() if t.worker == worker and t.is_active]:
+            if thread.id not in but:
                 self._ledger.put(replace(thread, stage=Stage.RELEASED))
 
     async def _exchange_after(self, earlier: asyncio.Task[None] | None) -> None:
@@ -98,12 +104,13 @@ class LedgerSync:
     async def _exchange(self) -> None:
         for _ in range(_TRIES):
             now = time.monotonic()
-            if not (self._changes or (self._own and now - self._written_at >= BEAT_SECONDS)):
+            active = frozenset(self._own) if now - self._listed_at >= BEAT_SECONDS else None
+            if not (self._changes or active):
                 return await self._read()
             changes, self._changes = self._changes, {}
-            entry = _Entry(self._worker, time.time(), [_shifted(thread, -now) for thread in changes.values()])
+            entry = _Entry(self._worker, time.time(), [_shifted(thread, -now) for thread in changes.values()], active)
             if await self._journal.append(msgspec.msgpack.encode(entry)):  # If that raises, the changes are lost.
-                self._read_at = self._written_at = now
+                self._read_at, self._listed_at = now, self._listed_at if active is None else now
                 return None
             self._changes = changes | self._changes
             await self._read()
@@ -126,6 +133,8 @@ class LedgerSync:
             for thread in entry.threads:
                 if thread.id not in self._own:
                     self._ledger.merge(_shifted(thread, at))
+            if entry.active is not None:
+                self._release_all(entry.worker, but=entry.active)
 
     async def aclose(self) -> None:
         """Hands on the last changes, if the store takes them at once."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import Engine
-from proxy.engines.errors import EngineError
+from proxy.engines.errors import EngineError, model_unavailable
 from proxy.engines.fleet import Fleet
 from proxy.engines.scheduler import Booking, Scheduler
 from proxy.observe import metrics
@@ -77,7 +77,7 @@ class Router:
             if listed:
                 return ModelRoute(model, listed=True)
             if not fleet.engines or model in fleet.departed_models or model in fleet.declared_models():
-                raise _unavailable(model)
+                raise model_unavailable(model)
             # An engine that takes any name serves some model under it, which a tenant's list may not allow.
             restricted = caller.policy is not None and caller.policy.models is not None and bool(fleet.models())
             if self._accepts_any_name() and not restricted:
@@ -141,7 +141,7 @@ class Router:
         model = route.model if route.listed else ""
         retries, serving = 0, self.fleet.serving(model)
         if not (candidates := _candidates(serving, tried)):
-            raise _unavailable(route.model)
+            raise model_unavailable(route.model)
         while True:
             engine = await self._choose(model, serving, candidates, tried, booking)
             engine.add_load(1)
@@ -174,7 +174,3 @@ def _candidates(serving: list[Engine], tried: list[Engine]) -> list[Engine]:
     if healthy := [engine for engine in serving if engine.healthy and engine not in tried]:
         return healthy
     return [engine for engine in serving if engine not in tried] if len(tried) < _TRIES_WHEN_ALL_EJECTED else []
-
-
-def _unavailable(model: str) -> ApiError:
-    return ApiError(503, "model_unavailable", f"No engine for the model {quoted(model)} is available.", retry_after=2)

@@ -11,6 +11,7 @@ from functools import cache
 from proxy.engines import ledger_sync
 from proxy.engines.auth import UpstreamAuth
 from proxy.engines.engine import Engine
+from proxy.engines.errors import model_unavailable
 from proxy.engines.fleet import Fleet
 from proxy.engines.ledger_sync import LedgerSync
 from proxy.observe import metrics
@@ -105,6 +106,8 @@ class Scheduler:
         name = booking.thread.engine
         engine = next((engine for engine in (*self._fleet.engines, *candidates) if engine.name == name), None)
         if engine is None or not booking.thread.is_running:
+            if not self._ready_for(model):
+                raise model_unavailable(model)
             message = "The engines have more work than they can serve in time. Send the request again later."
             raise LimitExceeded("max_wait", message, retry_after=_RETRY_AFTER, status=503, code="server_is_overloaded")
         metrics.engine_requests(name, "miss" if home and home != name else "hit").inc()
@@ -186,7 +189,7 @@ class Scheduler:
     def _serve(self) -> None:
         @cache
         def healthy(model: str, tried: frozenset[str]) -> tuple[str, ...]:
-            return tuple(e.name for e in self._fleet.serving(model) if e.healthy and e.name not in tried)
+            return tuple(name for name in self._ready_for(model) if name not in tried)
 
         def engines_for(thread: Thread) -> tuple[str, ...]:
             return healthy(thread.model, booking.tried if (booking := self._bookings.get(thread.id)) else frozenset())
@@ -195,6 +198,11 @@ class Scheduler:
         self._update_caches(self._fleet.engines)
         self.policy.serve(engines_for, time.monotonic())
         self._served_at = time.monotonic()
+
+    def _ready_for(self, model: str) -> list[str]:
+        """The healthy engines for a model. If its own have left the fleet, no other's may answer for it."""
+        engines = self._fleet.engines_for(model) if model else self._fleet.engines
+        return [engine.name for engine in engines if engine.healthy and not engine.settings.drain]
 
     def _cache_tokens(self, engine: Engine) -> int | None:
         return (engine.settings.kv_cache_tokens or engine.cache_tokens) if self._fleet.settings.max_wait else None
@@ -226,7 +234,7 @@ class Scheduler:
             metrics.engine_cache_tokens(engine.name).set(round(known.tokens) if known else 0)
         wanted: dict[str, float] = dict.fromkeys(self._gauged, 0)
         for model in fleet.models():
-            if names := [e.name for e in fleet.serving(model) if e.healthy and e.name in policy.caches]:
+            if names := [name for name in self._ready_for(model) if name in policy.caches]:
                 wanted[model] = policy.engines_wanted(model, names)
         for model, engines in wanted.items():
             metrics.engines_wanted(model).set(engines)

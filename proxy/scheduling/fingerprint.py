@@ -30,6 +30,8 @@ class Fingerprint(Struct, frozen=True, gc=False, array_like=True):
     """The digest of what precedes the model's last answer, which was the prompt of the turn before."""
     name: int = 0
     """A digest of the caller's own name for the thread, if it gave one."""
+    said: int = 0
+    """A digest of the start of the model's last answer. It tells apart threads whose prompts were the same."""
 
     @property
     def has_answer(self) -> bool:
@@ -46,7 +48,7 @@ class Fingerprint(Struct, frozen=True, gc=False, array_like=True):
 
 
 def fingerprint(
-    tenant: str, head: bytes, dialogue: bytes, answers: list[int], tokens: int, name: str | None = None
+    tenant: str, head: bytes, dialogue: bytes, answers: list[int], tokens: int, name: str | None = None, said: int = 0
 ) -> Fingerprint:
     """`answers` are the offsets in `dialogue` at which earlier prompts of the thread ended: the first and the last.
 
@@ -63,6 +65,7 @@ def fingerprint(
         tuple(reversed(marks.values())),
         previous=marks.get(max(answers, default=0), NO_MARK).digest,
         name=_digest(f"{tenant} {name}") if name else 0,
+        said=said,
     )
 
 

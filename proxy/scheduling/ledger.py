@@ -113,14 +113,20 @@ class Ledger:
                 del self._by_digest[digest]
 
     def relatives(self, prompt: Fingerprint) -> tuple[Mark, list[Thread]]:
-        """The longest prefix that a prompt shares with any thread, and the latest threads that have it.
+        """The latest threads that a prompt may belong to, and the prefix that it shares with them.
 
-        Failing that, they are the threads of the same name.
+        They are those whose last answer it holds, or else those that share most with it, or else those of its name.
         """
+        for other in self._having(prompt.previous) if prompt.said else ():
+            if other.said == prompt.said and other.prompt.marks[0].digest == prompt.previous:
+                return next(mark for mark in prompt.marks if mark.digest == prompt.previous), [other]
         for mark in (*prompt.marks, Mark(prompt.name, 0)):
-            if ids := self._by_digest.get(mark.digest):
-                return mark, [self.threads[known] for known in islice(reversed(ids), _MOST_RELATIVES)]
+            if mark.digest in self._by_digest:
+                return mark, self._having(mark.digest)
         return NO_MARK, []
+
+    def _having(self, digest: int) -> list[Thread]:
+        return [self.threads[known] for known in islice(reversed(self._by_digest.get(digest, {})), _MOST_RELATIVES)]
 
 
 def _digests(prompt: Fingerprint) -> set[int]:

@@ -18,16 +18,22 @@ def trace(ledger: Ledger, turn: Thread) -> tuple[Thread, Thread | None]:
     mark, relatives = ledger.relatives(prompt)
     if not relatives:
         return turn, None
-    kin = max(relatives, key=lambda other: (_is_over(other, turn), _ends_at(other.prompt, mark)))
+
+    def closeness(other: Thread) -> tuple[bool, ...]:
+        return _is_over(other, turn), _ends_at(other.prompt, mark), other.prompt.name == prompt.name
+
+    kin = max(relatives, key=closeness)
     shared = mark.tokens if kin.prompt.head.digest == prompt.head.digest else 0
-    if not _is_over(kin, turn):  # Turns that run at once are separate threads.
-        return replace(turn, stem=Mark(mark.digest, shared) if shared else prompt.head), None
     is_next = _ends_at(kin.prompt, mark)
+    # Turns that run at once are separate threads.
+    if not all(_is_over(other, turn) for other in ([kin] if is_next else relatives)):
+        return replace(turn, stem=Mark(mark.digest, shared) if shared else prompt.head), None
     is_heir = is_next or 2 * (mark.tokens - prompt.head.tokens) > kin.prompt.tokens - kin.prompt.head.tokens
     if not (is_heir or prompt.has_answer or (prompt.is_only_named and not kin.holds_room)):
         return turn, None
     # The engine has counted the earlier prompt, so only what is new has to be estimated.
     known = int(mark.tokens * kin.density)
+    computed = known if kin.is_running else min(known, kin.reused)  # Its turn may have been given up.
     turn = replace(
         turn,
         id=kin.id if is_next else turn.id,
@@ -35,7 +41,7 @@ def trace(ledger: Ledger, turn: Thread) -> tuple[Thread, Thread | None]:
         engine=kin.engine,
         held_since=kin.held_since,
         tokens=known + prompt.tokens - mark.tokens,
-        reused=known if shared and kin.engine else 0,
+        reused=computed if shared and kin.engine else 0,
         density=kin.density,
         stem=kin.stem if shared >= kin.stem.tokens else prompt.head,
     )

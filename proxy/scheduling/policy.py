@@ -58,6 +58,8 @@ class Outcome(Struct, frozen=True, gc=False):
     cached: int | None = None
     output: int = 0
     calls_tool: bool = False
+    said: int = 0
+    """A digest of the answer's start, as the next prompt's fingerprint will have it."""
 
 
 class Policy:
@@ -94,7 +96,7 @@ class Policy:
                 return self._start(thread, engine, now, is_held=True)
         elif self._may_pass(thread, engine, engines):
             return self._start(thread, engine, now)
-        if thread.is_new and self._is_overloaded(thread, engines, now):
+        if thread.is_new and self._excess(thread, engine, FILL) > 0 and self._is_overloaded(thread, engines, now):
             return self._release(thread)
         return self._put(replace(thread, is_warm=0 < self._depth(thread) <= self.size(thread.engine)))
 
@@ -108,16 +110,16 @@ class Policy:
             cost = thread.tokens - thread.reused * self._is_warm(thread, now)
             return (1 + thread.flex, shares(tuple(engines_for(thread)))(thread.team), cost)
 
-        blocked: set[tuple[str, str]] = set()
+        blocked: set[tuple[str, ...]] = set()
         promised: set[str] = set()
         for thread in sorted(self.ledger.waiting.values(), key=rank):
             is_ours, engines = thread.worker == self._worker, engines_for(thread)
             if is_ours and now - thread.since >= thread.limit:
                 self._end_wait(thread, engines, now)
-            elif engines and (thread.model, thread.team) not in blocked:
+            elif engines and (thread.team, *engines) not in blocked:
                 engine = self._make_room(thread, engines, promised, overdue[thread.id], now)
                 if engine is None:
-                    blocked.add((thread.model, thread.team))
+                    blocked.add((thread.team, *engines))
                 elif is_ours:
                     self._start(thread, engine, now)
                 else:
@@ -135,7 +137,9 @@ class Policy:
         prompt = outcome.prompt or thread.tokens
         density = prompt / max(thread.prompt.tokens, 1)
         stage = Stage.PAUSED if grace else Stage.RELEASED
-        self._put(replace(thread, stage=stage, since=now, grace=grace, tokens=prompt + outcome.output, density=density))
+        tokens = prompt + outcome.output
+        answered = replace(thread, tokens=tokens, reused=tokens, density=density, said=outcome.said)
+        self._put(replace(answered, stage=stage, since=now, grace=grace))
         if outcome.cached is not None:  # Some engines leave out only a count of 0.
             self._report_hits.add(thread.engine)
         if thread.engine not in self._report_hits or not outcome.prompt:
@@ -192,6 +196,10 @@ class Policy:
 
     def _may_pass(self, thread: Thread, engine: str, engines: Engines) -> bool:
         """Whether a turn that holds no room need not join the queue."""
+        if all(
+            (known := self.caches.get(each)) and thread.tokens > max(known.nominal, known.tokens) for each in engines
+        ):
+            return True  # No wait would make room for it, and the engine will probably refuse it.
         if self._is_short(thread, engine) and not thread.flex:
             return self._excess(thread, engine, 1) <= 0 or self._is_owed(thread, engines)
         return self.ledger.queued[thread.model] == thread.own_tokens and self._excess(thread, engine, FILL) <= 0

@@ -62,6 +62,8 @@ class Thread(Struct, frozen=True, gc=False, array_like=True):
     """Whether the time to its first token shows how fast the engine computes a prompt."""
     stem: Mark = NO_MARK
     """The prefix that it shares with other threads, of which an engine keeps one copy."""
+    said: int = 0
+    """A digest of the start of its last answer."""
     grace: float = 0
     """For how long it keeps its room when paused."""
 

@@ -75,7 +75,21 @@ async def test_a_cancelled_turn_leaves_the_queue(busy):
     assert list((await busy.store.backend.count_leases()).values()) == [1]
 
 
-async def test_a_turn_whose_key_has_been_withdrawn_fails_on_the_replica_that_takes_it(busy, start_asgi_gateway, engine):
+async def test_a_replica_that_has_yet_to_learn_a_key_leaves_its_turn(busy, start_asgi_gateway):
+    (response,) = await enqueue(busy, "a")
+    own_key, busy.headers["authorization"] = busy.headers["authorization"], f"Bearer {OTHER_KEY}"
+    theirs = await busy.create(input="b", background=True)
+    await start_asgi_gateway(api_key=[f"others:{OTHER_KEY}"])
+    await wait_until_finished(busy, theirs)
+    busy.headers["authorization"] = own_key
+    busy.resume.set()
+    assert text_of(await wait_until_finished(busy, response)) == "ok"
+
+
+async def test_a_turn_whose_key_has_been_withdrawn_fails_on_the_replica_that_takes_it(
+    busy, start_asgi_gateway, engine, monkeypatch
+):
+    monkeypatch.setattr(recovery, "DECLINE_SECONDS", 0.1)
     (response,) = await enqueue(busy, "a")
     await start_asgi_gateway(api_key=["team:new", f"others:{OTHER_KEY}"])
     assert (await wait_until_finished(busy, response))["error"]["code"] == "invalid_api_key"

@@ -8,11 +8,12 @@ import pytest
 
 from proxy.engines import ledger_sync, scheduler
 from tests.support.api_calls import post_chat
-from tests.support.client import KEY, OTHER_KEY, after, text_of, user
-from tests.support.engine import VLLM_CARD, Answer, Refusal
+from tests.support.client import KEY, OTHER_KEY, WEATHER, after, function_output, text_of, user
+from tests.support.engine import VLLM_CARD, Answer, Refusal, call
 from tests.support.metrics import METRICS_KEY, scrape
 from tests.support.polling import wait_until_finished
 from tests.support.processes import until
+from tests.support.websocket import last_frame, open_websocket, send_turn
 
 ROOM = 10_000
 
@@ -232,6 +233,63 @@ async def test_the_room_of_a_killed_replica_comes_back(serve, start_gateway, eng
     doomed.server.kill()
     assert text_of(await waiter) == "ok"
     await asyncio.gather(holder, return_exceptions=True)
+
+
+async def test_the_room_of_a_turn_whose_end_was_never_written_comes_back(
+    serve, engine, resume_event, sqlite_url, monkeypatch
+):
+    one, two = await serve(store=sqlite_url), await serve(store=sqlite_url)
+    holder = await fill(one, engine)
+    await until(lambda: one.store.backend.read_log(ledger_sync.PARTITION, "log0", 0, 1))
+    waiter = asyncio.create_task(two.create(input=words("next")))
+    await until(lambda: waiting(two))
+    with monkeypatch.context() as lossy:
+        lossy.setattr(one.scheduler._sync, "note", lambda _: None)
+        resume_event.set()
+        await holder
+    while not (await asyncio.wait([waiter], timeout=0.2))[0]:
+        await one.create(input="Its replica lives on.")
+    assert text_of(waiter.result()) == "ok"
+
+
+async def test_no_other_models_engine_answers_a_turn_whose_own_has_left(serve, engine, resume_event, start_engine):
+    other = start_engine("other")
+    gateway = await serve(other, max_wait=1)
+    holder = await fill(gateway, engine)
+    waiter = asyncio.create_task(gateway.refused(503, input=words("next")))
+    await until(lambda: waiting(gateway))
+    own = gateway.fleet.engines.pop(0)
+    assert ((await waiter)["code"], other.requests) == ("model_unavailable", [])
+    gateway.fleet.engines.append(own)
+    resume_event.set()
+    await holder
+
+
+@pytest.mark.parametrize("way", ["text", "call", "websocket"])
+async def test_threads_that_open_alike_each_go_on_where_they_were(serve_gateway, three_engines, resume_event, way):
+    gateway = await serve_gateway(*three_engines)
+    for number, engine in enumerate(three_engines):
+        engine.will(Answer([resume_event, call("weather", "{}", f"c{number}") if way == "call" else f'{number} "É']))
+
+    async def thread(number):
+        if way == "websocket":
+            async with open_websocket(gateway) as socket:
+                await send_turn(socket, input="same", store=False)
+                first = (await last_frame(socket))["response"]
+                await asyncio.sleep(0.05 * number)
+                await send_turn(socket, input="more", store=False, **after(first))
+                return await last_frame(socket)
+        first = await gateway.create(input="same", tools=[WEATHER])
+        more = [function_output(first["output"][0]["call_id"])] if way == "call" else "more"
+        await asyncio.sleep(0.05 * number)
+        return await gateway.create(input=more, tools=[WEATHER], **after(first))
+
+    threads = asyncio.gather(*map(thread, range(3)))
+    await until(lambda: all(engine.requests for engine in three_engines))
+    resume_event.set()
+    await threads
+    for number, engine in enumerate(three_engines):
+        assert len(engine.requests) == 2 and str(number) in str(engine.last["messages"][1])
 
 
 async def test_without_the_store_a_replica_schedules_alone(serve, engine, resume_event, volatile_redis):

@@ -109,8 +109,27 @@ def test_room_is_kept_for_a_while_after_a_call_and_not_at_all_for_a_single_answe
     assert arrive(policy, text("agent"), b"call", b"result", now=3600).engine == called.engine
 
 
-def test_a_thread_larger_than_any_cache_runs_when_an_engine_is_idle(policy):
+def test_a_turn_that_was_given_up_is_not_taken_for_computed(policy):
+    run(policy, text("ask"))
+    policy.abandon(arrive(policy, text("ask"), b"call", text("result", 5000)))
+    assert arrive(policy, text("ask"), b"call", text("result", 5000)).reused == 1000
+
+
+@pytest.mark.parametrize(("opening", "name"), [(b"", "key"), (text("document"), None)], ids=["key", "opening"])
+def test_requests_that_run_at_once_spread_though_one_like_them_has_ended(policy, opening, name):
+    run(policy, opening + b"first", name=name, calls_tool=False)
+    went = [arrive(policy, opening + b"%d" % number, name=name).engine for number in range(6)]
+    assert sorted(went) == sorted(2 * ENGINES)
+
+
+def test_a_thread_larger_than_any_cache_does_not_wait(policy):
     policy.caches = {"a": EngineCache(500)}
+    arrive(policy, text("running", 100), engines=["a"])
+    assert arrive(policy, text("huge"), engines=["a"]).is_running
+
+
+def test_a_thread_that_fills_a_cache_runs_when_an_engine_is_idle(policy):
+    policy.caches = {"a": EngineCache(1000)}
     run(policy, text("paused", 300), engines=["a"])
     thread = arrive(policy, text("huge"), engines=["a"])
     policy.serve(lambda _: ["a"], 0)
