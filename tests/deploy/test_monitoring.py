@@ -78,7 +78,8 @@ def queries():
 
 
 async def test_every_dashboard_query_has_data(watched):
-    watched.settings.write_text("kv_cache_tokens = 10")  # Room for one turn, so that some wait.
+    # Room for one turn, so that some wait.
+    watched.settings.write_text("max_background = 1\nkv_cache_tokens = 30")
 
     async def all_have_data_after_more_traffic():
         watched.engines[0].will(Refusal(429))
