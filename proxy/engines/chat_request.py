@@ -7,6 +7,8 @@ from proxy.translation.transcript import Prompt
 from proxy.wire.codec import Json, encode
 from proxy.wire.request import ResponseRequest, TextFormat
 
+SHAPING_FIELDS = ("model", "chat_template_kwargs", "reasoning_effort")
+"""The fields that change how an engine renders a prompt."""
 _SAME_NAME = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "priority")
 
 

@@ -9,12 +9,12 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 from proxy.engines import estimates
-from proxy.engines.chat_request import ChatRequest
+from proxy.engines.chat_request import SHAPING_FIELDS, ChatRequest
 from proxy.scheduling.fingerprint import Fingerprint, fingerprint
-from proxy.wire.codec import DECODE_ERRORS, encode
+from proxy.wire.codec import DECODE_ERRORS, encode, split_array
 from proxy.wire.response import estimated_tokens
 
-_SHAPING_FIELDS = ("model", "cache_salt", "chat_template_kwargs", "reasoning_effort")
+_HEAD_FIELDS = (*SHAPING_FIELDS, "cache_salt")
 """A prompt that differs in one of these may share nothing in an engine's cache."""
 _SYSTEM, _ANSWER = b'{"role":"system"', b',{"role":"assistant"'
 """Within a string the quotes would be escaped, so these are found only where a message starts."""
@@ -29,14 +29,13 @@ class _Message(Struct):
     role: str = ""
 
 
-_split = msgspec.json.Decoder(list[Raw]).decode
 _read_message = msgspec.json.Decoder(_Message).decode
 
 
 def of_chat_request(tenant: str, request: ChatRequest, name: str | None) -> Fingerprint:
     runs = request.prompt.encoded
     start = int(len(runs) > 1 and runs[0].startswith(_SYSTEM))
-    shaping = encode([request.fields.get(field) for field in _SHAPING_FIELDS])
+    shaping = encode([request.fields.get(field) for field in _HEAD_FIELDS])
     tools = request.allowed_tools.encoded if request.allowed_tools.tools else b""
     head, dialogue = b"".join([shaping, tools, *runs[:start]]), b",".join(runs[start:])
     answers = [at for at in (dialogue.find(_ANSWER), dialogue.rfind(_ANSWER)) if at > 0]
@@ -56,9 +55,9 @@ def _of_words(encoded: bytes) -> int:
 
 def of_passthrough(tenant: str, members: Mapping[str, Raw]) -> Fingerprint:
     """For the body of a chat, completions or messages request. A malformed one is left for the engine to refuse."""
-    head = [bytes(members.get(field, b"")) for field in (*_SHAPING_FIELDS, "tools", "system")]
+    head = [bytes(members.get(field, b"")) for field in (*_HEAD_FIELDS, "tools", "system")]
     try:
-        messages = _split(_CACHE_CONTROL.sub(b"", bytes(members.get("messages", b"[]"))))
+        messages = split_array(_CACHE_CONTROL.sub(b"", bytes(members.get("messages", b"[]"))))
         roles = [_read_message(message).role for message in messages]
     except DECODE_ERRORS:
         messages, roles = [], []

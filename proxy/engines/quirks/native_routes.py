@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from proxy.engines.chat_request import ChatRequest
+from proxy.engines.chat_request import SHAPING_FIELDS, ChatRequest
 from proxy.engines.engine import Engine
 from proxy.engines.errors import EngineError
 from proxy.wire.caller import Caller
@@ -11,7 +11,6 @@ from proxy.wire.codec import Json, decode
 
 _SMALLEST_OLLAMA_CONTEXT = 512
 _DEFAULT_OLLAMA_CONTEXT = 4096
-_SHAPING_FIELDS = ("model", "chat_template_kwargs", "reasoning_effort")
 _COUNTING_ROUTES = (("/tokenize", "count"), ("/v1/chat/completions/input_tokens", "input_tokens"))
 
 
@@ -113,7 +112,7 @@ async def _ask_tokenizer(engine: Engine, request: ChatRequest, caller: Caller) -
 
 def shaping_fields(request: ChatRequest) -> Json:
     """The fields that decide how an engine renders the messages."""
-    return {name: request.fields[name] for name in _SHAPING_FIELDS if name in request.fields}
+    return {name: request.fields[name] for name in SHAPING_FIELDS if name in request.fields}
 
 
 def listed(answer: Json, name: str) -> list[Any]:
