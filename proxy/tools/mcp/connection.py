@@ -45,6 +45,8 @@ class Connector:
         self._limit = 4 * settings.mcp_max_output + 4 * MIB
         self._last_status: int | None = None
         self._over_sse = False
+        self.lost = False
+        """Whether the connection is of no more use, though it may still be closing."""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Client]:
@@ -62,9 +64,12 @@ class Connector:
             if self._last_status in _MAY_SPEAK_SSE:
                 self._over_sse = True
                 with suppress(NoEventStream):  # Then the first refusal is the one that tells what is wrong.
-                    older = sse_transport(url, http, limit, self._on_excess)
+                    older = sse_transport(url, http, limit, self._on_excess, self._lose)
                     return await opened.enter_async_context(Client(older, mode="legacy", validate_tool_results=False))
             raise
+
+    def _lose(self) -> None:
+        self.lost = True
 
     def _http_client(self) -> httpx2.AsyncClient:
         server = self._server

@@ -20,26 +20,30 @@ _MOST_PAGES = 50
 class McpSession:
     """A connection to one MCP server. It connects at the first use, and again if the connection breaks."""
 
+    _connector: Connector
     _connected: "asyncio.Future[Client]"
 
     def __init__(self, server: McpServer, settings: Settings) -> None:
         self._server = server
         self._settings = settings
-        self._connection_task: asyncio.Task[None] | None = None
+        self._connection_tasks: list[asyncio.Task[None]] = []
+        """The last is the present connection's. The others are over, or closing."""
         self._closing = asyncio.Event()
         self._overflowed = asyncio.Event()
 
-    async def _keep_connected(self, connected: "asyncio.Future[Client]") -> None:
+    async def _keep_connected(self, connector: Connector, connected: "asyncio.Future[Client]") -> None:
         """The SDK cancels the task that opened a connection when it breaks, so that is a task of its own."""
-        async with Connector(self._server, self._settings, self._overflowed.set).connect() as client:
+        async with connector.connect() as client:
             connected.set_result(client)
             await self._closing.wait()
 
     async def _use[T](self, work: Callable[[Client], Awaitable[T]]) -> T:
-        if self._connection_task is None or self._connection_task.done():
+        tasks = self._connection_tasks
+        if not tasks or tasks[-1].done() or self._connector.lost:
+            self._connector = Connector(self._server, self._settings, self._overflowed.set)
             self._connected = asyncio.get_running_loop().create_future()
-            self._connection_task = asyncio.create_task(self._keep_connected(self._connected))
-        connection_task, connected, seconds = self._connection_task, self._connected, self._settings.mcp_timeout
+            tasks.append(asyncio.create_task(self._keep_connected(self._connector, self._connected)))
+        connection_task, connected, seconds = tasks[-1], self._connected, self._settings.mcp_timeout
         try:
             async with asyncio.timeout(seconds):
                 either: list[asyncio.Future[Any]] = [connection_task, connected]
@@ -91,11 +95,12 @@ class McpSession:
         return text, bool(result.is_error)
 
     async def aclose(self) -> None:
-        if self._connection_task:
+        if tasks := self._connection_tasks:
             self._closing.set()
-            await asyncio.wait([self._connection_task], timeout=2)
-            self._connection_task.cancel()
-            await asyncio.gather(self._connection_task, return_exceptions=True)
+            await asyncio.wait(tasks, timeout=2)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _text_of(result: CallToolResult) -> str:

@@ -24,9 +24,12 @@ class NoEventStream(Exception):
 
 @asynccontextmanager
 async def sse_transport(
-    url: str, http: httpx2.AsyncClient, max_event_size: int, on_excess: Callable[[], None]
+    url: str, http: httpx2.AsyncClient, max_event_size: int, on_excess: Callable[[], None], on_end: Callable[[], None]
 ) -> AsyncIterator[tuple[ObjectReceiveStream[_Incoming], ObjectSendStream[SessionMessage]]]:
-    """A transport for the SDK's `Client`. It raises when the stream ends. `http` decides which URLs may be reached."""
+    """A transport for the SDK's `Client`. `http` decides which URLs may be reached.
+
+    When the stream ends it calls `on_end`, before any request fails, and then raises.
+    """
     async with http.sse(url, max_event_size=max_event_size, follow_redirects=True) as source:
         if not is_event_stream(source.response):
             raise NoEventStream
@@ -35,7 +38,7 @@ async def sse_transport(
         to_client, incoming = anyio.create_memory_object_stream[_Incoming]()
         outgoing, from_client = anyio.create_memory_object_stream[SessionMessage]()
         async with to_client, incoming, outgoing, from_client, anyio.create_task_group() as tasks:
-            tasks.start_soon(_receive, events, to_client, on_excess)
+            tasks.start_soon(_receive, events, to_client, on_excess, on_end)
             tasks.start_soon(_Poster(http, endpoint, to_client).post_all, from_client, tasks)
             yield incoming, outgoing
             tasks.cancel_scope.cancel()
@@ -53,7 +56,10 @@ async def _endpoint(events: AsyncIterator[httpx2.ServerSentEvent], stream_url: h
 
 
 async def _receive(
-    events: AsyncIterator[httpx2.ServerSentEvent], to_client: ObjectSendStream[_Incoming], on_excess: Callable[[], None]
+    events: AsyncIterator[httpx2.ServerSentEvent],
+    to_client: ObjectSendStream[_Incoming],
+    on_excess: Callable[[], None],
+    on_end: Callable[[], None],
 ) -> None:
     try:
         async for event in events:
@@ -63,6 +69,8 @@ async def _receive(
     except httpx2.SSEError:
         on_excess()
         raise
+    finally:
+        on_end()
     raise httpx2.ReadError("it closed the connection")
 
 

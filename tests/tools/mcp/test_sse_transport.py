@@ -47,6 +47,16 @@ async def test_a_call_is_bounded_and_the_next_one_works(replica_b, engine, mcp_s
     assert reason in json.dumps(failed["error"]) and added["output"] == "1234"
 
 
+@pytest.mark.parametrize("failing", [("pad", {"size": 5_000_000}), ("pay", {"to": "Ada"})], ids=["huge", "hung up"])
+async def test_a_call_right_after_a_lost_stream_gets_a_new_connection(mcp_server, failing):
+    async with session_with(mcp_server.origin + SSE, mcp_server.allowed, mcp_max_output=1000) as session:
+        for _ in range(3):
+            mcp_server.hangs_up = True
+            with pytest.raises(McpFailure):
+                await session.call(*failing)
+            assert await session.call(*ADD) == ("1234", False)
+
+
 async def test_the_size_bound_is_for_each_result_and_not_for_their_sum(mcp_server):
     async with session_with(mcp_server.origin + SSE, mcp_server.allowed, mcp_max_output=500_000) as session:
         for _ in range(8):
