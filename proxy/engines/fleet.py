@@ -171,8 +171,8 @@ class Fleet:
         return [e for e in self.engines if e.kind in ("ollama", "generic") and same in (e.models or ())]
 
     def serving(self, model: str) -> list[Engine]:
-        """The engines that a request for the model may be sent to. If none lists it, that is any."""
-        engines = (self.engines_for(model) if model else None) or self.engines
+        """The engines that a request for the model may be sent to: its own alone, or with no model named, any."""
+        engines = self.engines_for(model) if model else self.engines
         return [engine for engine in engines if not engine.settings.drain]
 
     def declared_models(self) -> set[str]:

@@ -200,9 +200,7 @@ class Scheduler:
         self._served_at = time.monotonic()
 
     def _ready_for(self, model: str) -> list[str]:
-        """The healthy engines for a model. If its own have left the fleet, no other's may answer for it."""
-        engines = self._fleet.engines_for(model) if model else self._fleet.engines
-        return [engine.name for engine in engines if engine.healthy and not engine.settings.drain]
+        return [engine.name for engine in self._fleet.serving(model) if engine.healthy]
 
     def _cache_tokens(self, engine: Engine) -> int | None:
         return (engine.settings.kv_cache_tokens or engine.cache_tokens) if self._fleet.settings.max_wait else None

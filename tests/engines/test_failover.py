@@ -59,6 +59,19 @@ async def test_output_that_has_left_is_never_generated_again(serve_gateway, thre
     assert sum(asked(three_engines)) == 2
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_never_moves_to_another_models_engine(serve_gateway, start_engine, resume_event, stream):
+    own, other = start_engine("m", "adapter"), start_engine("m")
+    gateway = await serve_gateway(own, other, probe_interval=0.05)
+    own.default = Answer([resume_event, RESET])
+    turn = asyncio.create_task(gateway.ask(model="adapter", input="a", stream=stream))
+    await until(lambda: own.requests)
+    own.models.remove("adapter")
+    await until(lambda: not gateway.fleet.engines_for("adapter"))
+    resume_event.set()
+    assert (await turn).is_server_error and not other.requests
+
+
 async def test_retries_are_bounded_and_the_last_refusal_is_passed_on(serve_gateway, three_engines):
     share_a_script(three_engines, *[Refusal(429, headers={"retry-after": "7"})] * 3)
     reply = await (await serve_gateway(*three_engines, retries=1)).ask(input="a")
