@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from msgspec import Raw
 from msgspec.structs import replace
 
+from proxy.background.offer import Offer
 from proxy.background.queue import BackgroundQueue
 from proxy.background.runner import KEY_HINT_BYTES, BackgroundRunner, Job
 from proxy.background.takeover import TakenTurn, end_from_log, take_over
@@ -129,7 +130,7 @@ class LeaseReaper:
     async def _audit(self, count: int) -> None:
         """Brings this worker's leases in line with its turns. A failed write can leave either without the other."""
         me = self._presence.worker
-        owned = self._runner.owned.keys() - {address for address, offer in self._runner.offers.items() if offer.is_open}
+        owned = {address for address, job in self._runner.owned.items() if not job.offer.is_open}
         before, self._mismatched = self._mismatched, set()
         if count == len(owned):
             return
@@ -213,7 +214,8 @@ class LeaseReaper:
                     size = len(taken.stored.input) + sum(map(len, restart.request.values()))
                     await reservation.grow(PER_REQUEST + footprint.for_bytes(size))
                     plan = await self._plan_again(ticket, taken, restart)
-                    job = Job(plan, ticket, taken.claim, taken.next_sequence, restartable=True)
+                    offer = Offer(self._resources.store, taken.claim)
+                    job = Job(plan, ticket, taken.claim, offer, taken.next_sequence, restartable=True)
                     self._runner.start(job, held.pop_all())
                     if not was_offered:
                         log.info("Restarted %s, whose replica was lost", response_id)

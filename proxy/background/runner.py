@@ -40,6 +40,7 @@ class Job(NamedTuple):
     plan: TurnPlan
     ticket: Ticket
     claim: Claim
+    offer: Offer
     next_sequence: int
     """The number of the first event that its log does not hold yet."""
     restartable: bool
@@ -53,8 +54,6 @@ class BackgroundRunner:
     ) -> None:
         self.owned: dict[Address, Job] = {}
         """The turns that are waiting or running here."""
-        self.offers: dict[Address, Offer] = {}
-        """For each of those, whether it is in the store's queue too."""
         self._admission = admission
         self._planner = planner
         self._resources = resources
@@ -78,7 +77,8 @@ class BackgroundRunner:
                 restart = RestartRecord(caller.name, fields, [key[:KEY_HINT_BYTES] for key in caller.key_digests])
             emit_opening_events(events := EventBuffer(), plan)
             claim = await self._store.jobs.create(plan.record(plan.response), restart, EventChunk.of(events.take()))
-            self.start(Job(plan, ticket, claim, events.next_sequence, restart is not None), held.pop_all())
+            job = Job(plan, ticket, claim, Offer(self._store, claim), events.next_sequence, restart is not None)
+            self.start(job, held.pop_all())
         return plan
 
     def start(self, job: Job, held: AsyncExitStack) -> None:
@@ -89,27 +89,26 @@ class BackgroundRunner:
 
     async def _run(self, job: Job, held: AsyncExitStack) -> None:
         address, ticket, resources = job.claim.address, job.ticket, self._resources
-        offer = self.offers[address] = Offer(self._store, job.claim)
         writer = LogWriter(
-            self._store.jobs, resources.tasks, job.claim, ticket.cancel_scope, offer, restartable=job.restartable
+            self._store.jobs, resources.tasks, job.claim, ticket.cancel_scope, job.offer, restartable=job.restartable
         )
         try:
             async with held:
                 with self._store.pubsub.watch(address.claim_topic, writer.check_claim):
                     turn = Turn(resources, job.plan, ticket, writer, next_sequence=job.next_sequence)
-                    await turn.run(self._slot(job, offer))
+                    await turn.run(self._slot(job))
         except ApiError as error:
             # It could not be stored as it ended. If this fails too, its lease lapses and another try follows.
             with suppress(StoreError):
                 await end_turn(resources, address, error)
         finally:
             if self.owned.get(address) is job:
-                del self.owned[address], self.offers[address]
+                del self.owned[address]
 
     @asynccontextmanager
-    async def _slot(self, job: Job, offer: Offer) -> AsyncIterator[None]:
+    async def _slot(self, job: Job) -> AsyncIterator[None]:
         """Waits for a slot here. Meanwhile another worker may take the turn, if it needs no credentials."""
-        offering = None
+        offer, offering = job.offer, None
         if job.restartable and not self._queue.can_start(job.ticket.caller.account):
             offering = self._resources.tasks.spawn(offer.open())  # To wait for it would lose the turn's place in line.
 
