@@ -58,7 +58,7 @@ async def compare(runs: Sequence[Run], loads: Sequence[int], seed: int) -> list[
 
 async def measure(router: str, agents: int, runs: Sequence[Run], seed: int) -> Result:
     async with AsyncExitStack() as stack:
-        servers = [Server(CAPACITY, SPEED, metrics=True) for _ in range(ENGINES)]
+        servers = [Server(CAPACITY, SPEED) for _ in range(ENGINES)]
         urls = [await _serve(stack, server) for server in servers]
         url = await _start_router(await stack.enter_async_context(open_lab()), router, urls)
         await asyncio.sleep(3)  # Both learn of their engines after they begin to listen.
