@@ -235,6 +235,8 @@ class Jobs:
     async def withdraw(self, claim: Claim) -> bool:
         """Takes an offered turn's lease back. Returns False if the turn is no longer the claim's."""
         address = claim.address
+        if not await self.owns(claim):  # Its new owner may have offered it, and must find the lease where it left it.
+            return False
         async with self._presence.shown():
             # The offer, or an earlier try at this, may have been made or lost without our knowing.
             for holder in (QUEUE, self._presence.worker, None):

@@ -5,7 +5,7 @@ import pytest
 from proxy.background import recovery
 from proxy.observe import metrics
 from proxy.store.backend import StoreError
-from proxy.store.jobs import QUEUE
+from proxy.store.jobs import QUEUE, Claim
 from tests.support.api_calls import cancel_response
 from tests.support.client import OTHER_KEY, text_of
 from tests.support.engine import Answer, script_paused_answer
@@ -66,6 +66,19 @@ async def test_each_turn_runs_once_while_replicas_compete_for_it(busy, start_asg
     busy.resume.set()
     assert {(await wait_until_finished(busy, response))["status"] for response in responses} == {"completed"}
     assert sorted(said(engine)[1:]) == sorted(texts)
+
+
+async def test_a_lost_claim_leaves_the_new_owners_offer_alone(busy, monkeypatch):
+    await enqueue(busy, "a")
+    jobs, moved = busy.store.jobs, []
+    (address,) = await jobs.leased_to(QUEUE, 1)
+
+    async def take_lease(*lease, real=jobs.take_lease):
+        moved.append(lease)
+        return await real(*lease)
+
+    monkeypatch.setattr(jobs, "take_lease", take_lease)
+    assert not await jobs.withdraw(Claim(address, "queued stale")) and not moved
 
 
 async def test_a_cancelled_turn_leaves_the_queue(busy):
