@@ -106,6 +106,10 @@ class ScriptedEngine:
 
     async def _stop_listening(self):
         """Returns once every socket is closed. aiohttp alone leaves those whose peer has yet to read or answer."""
+        # asyncio leaks a connection that it has accepted, if the server closes before that has its transport.
+        for listener in self._server.sockets:
+            self._loop.remove_reader(listener.fileno())
+        await asyncio.sleep(0)
         self._server.close()
         await self._runner.cleanup()
         self._server.abort_clients()
