@@ -105,6 +105,7 @@ class Authenticator:
             caller.policy = self._tenants[caller.name]
             user = self._signed_on_user(scope) if caller.policy.sign_on_proxy else ""
             caller.tenant = tenant_digest("name", caller.name, user)
+            caller.user = user.encode("latin-1").decode(errors="replace")
         else:
             caller.credentials = [(name, headers[name]) for name in _CREDENTIALS if name in headers]
             # Both headers count, since the engine may have checked only one of them.

@@ -37,7 +37,7 @@ async def acquire_key(
     on_wait: Callable[[str], None] = lambda _: None,
 ) -> KeyClaim | KeyNote:
     """`IdempotencyKey.acquire` for a verified caller, within its limits, and for as long as its client stays."""
-    caller, retention = request.caller, gateway.settings.current.retention
+    caller, retention = request.caller, gateway.settings.current.for_tenant(request.caller.name).retention
     key = IdempotencyKey(
         gateway.resources.once, caller.tenant, request.scope["path"], request.headers[_HEADER], retention
     )

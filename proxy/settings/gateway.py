@@ -4,6 +4,7 @@ import ipaddress
 import tomllib
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, override
 
@@ -24,7 +25,7 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, plan_memory
 from proxy.settings.engine import EngineKind, EngineSettings, EngineUrl, MessageShape
 from proxy.settings.model import NO_MODEL_SETTINGS, ModelSettings, combined
-from proxy.settings.tenant import TenantSettings
+from proxy.settings.tenant import LONGEST_RETENTION, TenantSettings
 from proxy.settings.values import MANY, PAIRS, Key, WebUrl, checked_key
 
 DAY = 24 * 60 * 60
@@ -102,9 +103,12 @@ class Settings(BaseSettings):
     store: Annotated[str, AfterValidator(_store_url)] = Field(
         default_factory=_default_store, repr=False, description="a Redis or SQLite URL (default: SQLite, per user)"
     )
-    retention: float = Field(30 * DAY, ge=1, le=36500 * DAY, description="seconds that a response is kept")
+    retention: float = Field(30 * DAY, ge=1, le=LONGEST_RETENTION, description="seconds that a response is kept")
     conversation_retention: float | None = Field(
-        None, ge=1, le=36500 * DAY, description="seconds that an idle conversation is kept (default: until deleted)"
+        None,
+        ge=1,
+        le=LONGEST_RETENTION,
+        description="seconds that an idle conversation is kept (default: until deleted)",
     )
     event_retention: float = Field(DAY, ge=1, description="seconds that a background turn's events are kept")
     secret: Annotated[list[Annotated[str, Field(min_length=16)]], NoDecode, MANY] = Field(
@@ -119,6 +123,7 @@ class Settings(BaseSettings):
     allow_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, MANY] = Field(
         [], description="a web origin whose pages may call the gateway, or *"
     )
+    admin_key: Key | None = Field(None, repr=False, description="the bearer key that opens /admin for every tenant")
     metrics_key: Key | None = Field(None, repr=False, description="the bearer key that opens /metrics")
 
     mcp_allow: Annotated[list[WebUrl], NoDecode, MANY] = Field(
@@ -252,6 +257,15 @@ class Settings(BaseSettings):
             elif fnmatchcase(name, pattern):
                 ranked.append((1, table))
         return combined(table for _, table in sorted(ranked, key=lambda entry: entry[0]))
+
+    def for_tenant(self, name: str) -> "Settings":
+        """The settings as they hold for one tenant, which may have its own retention and MCP servers."""
+        return self._by_tenant.get(name, self)
+
+    @cached_property
+    def _by_tenant(self) -> dict[str, "Settings"]:
+        overrides = {name: tenant.overrides() for name, tenant in self.tenant.items()}
+        return {name: self.model_copy(update=values) for name, values in overrides.items() if values}
 
     def tenants(self) -> dict[str, TenantSettings]:
         """The tenants of the file, with the keys of `api_key` added."""

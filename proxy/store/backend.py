@@ -1,12 +1,12 @@
-"""The narrow interface that Redis and SQLite both provide: rows that expire, changed by atomic transactions.
+"""The narrow interface that every database provides: rows, logs and sorted indexes, changed by atomic transactions.
 
-Rows are grouped in partitions, and a transaction or a walk stays within one. A backend knows nothing of turns,
+They are grouped in partitions, and a transaction or a walk stays within one. A backend knows nothing of turns,
 conversations or tenants, and never looks inside `data`.
 """
 
 import time
 from collections.abc import AsyncIterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -24,10 +24,25 @@ class Row(Struct, frozen=True):
     uses: str = ""
     """The keys, with spaces between them, of rows that have to live as long as this one."""
     number: int = 0
-    """A counter, which only `Increment` changes."""
+    """A counter, which `Increment` changes. In a shared row it is how many others use that."""
+
+
+class Head(NamedTuple):
+    """A row without its data."""
+
+    state: str
+    uses: str
+    size: int
+    """The length of its data."""
+    expires: int
 
 
 ANY = "*"
+NEVER = 1 << 46
+"""The expiry of a row that stays until it is removed."""
+SHARED_SIZE = "size"
+"""The key of the row whose number is the bytes of its partition's shared rows, each with `ROW_OVERHEAD`."""
+ROW_OVERHEAD = 256
 
 
 class Guard(Struct, gc=False, array_like=True):
@@ -76,6 +91,33 @@ class Renew(Write):
     """In milliseconds since the Unix epoch, as `now_ms` gives."""
 
 
+class Share(Write):
+    """Writes a row that never expires, unless it is there. Then adds to its `uses` any that it lacks of these.
+
+    Each key that is added raises the number of the row that it names, which has to be there.
+    """
+
+    parent: str = ""
+    uses: str = ""
+    data: bytes = b""
+
+
+class Release(Write):
+    """Removes a shared row if its number is 0. That lowers the number of each row that it uses, and releases those."""
+
+
+class AddMember(Write):
+    """Puts the key, which is ASCII, into each of these indexes of the partition. An index never expires."""
+
+    indexes: Sequence[str]
+
+
+class RemoveMember(Write):
+    """Takes the key out of each of these indexes."""
+
+    indexes: Sequence[str]
+
+
 class Append(Write):
     """Adds an entry to a log, unless the log has one that reaches `end` already."""
 
@@ -88,6 +130,16 @@ class Publish(Write):
     """Wakes the subscribers of a topic, on every replica. The key is the topic."""
 
 
+class Step(Struct, frozen=True, gc=False):
+    """Writes to another partition that a transaction needs to have been made before its own."""
+
+    partition: str
+    writes: Sequence[Write] = ()
+    guards: Sequence[Guard] = ()
+    optional: bool = False
+    """If one of its guards fails, it is left out and the rest goes on. Otherwise that ends the transaction."""
+
+
 class Transaction(Struct, frozen=True, gc=False):
     """Writes to one partition that are all made, in order, if every guard holds. Otherwise none is made.
 
@@ -98,11 +150,19 @@ class Transaction(Struct, frozen=True, gc=False):
     guards: Sequence[Guard] = ()
     even_when_full: bool = False
     """A full store takes it all the same. This is for what frees room, or ends work that has begun."""
+    first: Sequence[Step] = ()
+    """On one server they are part of the transaction, and all guards are tested before any write.
+
+    A Redis Cluster makes each as a transaction of its own, in order. So each has to be harmless alone, and to repeat.
+    """
+    erases: bool = False
+    """Whether it removes content, which must then not linger in a write-ahead log."""
 
     def __add__(self, other: "Transaction") -> "Transaction":
         """One transaction with the guards and the writes of both."""
         writes, guards = [*self.writes, *other.writes], [*self.guards, *other.guards]
-        return Transaction(writes, guards, self.even_when_full or other.even_when_full)
+        even_when_full, erases = self.even_when_full or other.even_when_full, self.erases or other.erases
+        return Transaction(writes, guards, even_when_full, [*self.first, *other.first], erases)
 
 
 VERSION = "version"
@@ -125,6 +185,17 @@ class Ancestry(Struct, frozen=True):
     def is_whole(self) -> bool:
         """Whether the walk reached a stop or the root. If it did not, a row has been lost."""
         return bool(self.stop or (self.rows and not self.rows[-1][1].parent))
+
+
+type Kind = Literal["row", "log", "index"]
+
+
+class Key(NamedTuple):
+    """One thing that a store holds."""
+
+    partition: str
+    key: str
+    kind: Kind
 
 
 class StoreUsage(NamedTuple):
@@ -161,6 +232,20 @@ class Backend(Protocol):
 
     async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
         """The length of the data at each (partition, key), which is not read. It is 0 where there is no row."""
+
+    async def heads(self, keys: Sequence[tuple[str, str]]) -> list[Head | None]:
+        """The head of the row at each (partition, key)."""
+
+    async def read_indexes(
+        self, keys: Sequence[tuple[str, str]], limit: int, *, above: str = "", below: str = "~", reverse: bool = False
+    ) -> list[list[str]]:
+        """For the index at each (partition, key), its first `limit` members between two bounds, which are left out.
+
+        Members are in the order of their bytes. With `reverse` they run from the last to the first.
+        """
+
+    def scan(self) -> AsyncIterator[list[Key]]:
+        """Every row, log and index, a few hundred at a time. One that is there all along comes at least once."""
 
     async def walk(
         self,

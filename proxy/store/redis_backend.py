@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from hashlib import sha1
 from typing import Any
 
@@ -14,35 +14,43 @@ from proxy.observe import metrics
 from proxy.store.backend import (
     ANY,
     FIRST_HOLDER,
+    NEVER,
     NOBODY,
     Ancestry,
     Append,
     Guard,
+    Head,
     Increment,
+    Key,
+    Kind,
     Put,
     Row,
+    Share,
     StoreError,
     StoreUsage,
     Transaction,
+    Write,
     holder_name,
     holder_number,
 )
 from proxy.store.redis_client import Deployment
-from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES
+from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, Command
 from proxy.store.redis_reader import RedisReader
 from proxy.store.redis_scripts import APPLY, HAS_ENTRY, READ_LEASES, SET_LEASE, WALK, Argument, Script
 from proxy.store.redis_writer import RedisWriter, WriteFailed
 from proxy.wire.codec import encode
 
 _FIELDS = ("s", "d", "p", "u", "n")
-_WITH_DATA = (Put, Increment, Append)
+_WITH_DATA = (Put, Increment, Share, Append)
 _FAILOVER_PAUSE = 0.1
+_SCAN_COUNT = 500
+_KINDS: dict[bytes, Kind] = {b"hash": "row", b"stream": "log", b"zset": "index"}
 _LEASES = "rg:{leases}"
 _PUBSUB_CHANNEL = "rg:notices"
 
 
 class RedisBackend:
-    """A `Backend` on one Redis server, on Sentinel or on a Cluster. A row is a hash, and a log is a stream."""
+    """A `Backend` on one Redis server, on Sentinel or on a Cluster. Rows are hashes, and logs are streams."""
 
     def __init__(self, url: str) -> None:
         self._deployment = Deployment(url)
@@ -73,12 +81,47 @@ class RedisBackend:
             return await self._reader.submit(script.command(key, *arguments, cached=False))
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        answers = [self._reader.submit(("HMGET", _prefix(partition) + key, *_FIELDS)) for partition, key in keys]
-        return [None if row[0] is None else _row(*row) for row in await self._call("read", asyncio.gather(*answers))]
+        rows = await self._read_all(("HMGET", _prefix(partition) + key, *_FIELDS) for partition, key in keys)
+        return [None if row[0] is None else _row(*row) for row in rows]
 
     async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
-        answers = [self._reader.submit(("HSTRLEN", _prefix(partition) + key, "d")) for partition, key in keys]
-        return list(await self._call("read", asyncio.gather(*answers)))
+        return await self._read_all(("HSTRLEN", _prefix(partition) + key, "d") for partition, key in keys)
+
+    async def _read_all(self, commands: Iterable[Command]) -> list[Any]:
+        return list(await self._call("read", asyncio.gather(*map(self._reader.submit, commands))))
+
+    async def heads(self, keys: Sequence[tuple[str, str]]) -> list[Head | None]:
+        names = [_prefix(partition) + key for partition, key in keys]
+        answers = await self._read_all(
+            command for name in names for command in (("HMGET", name, "s", "u", "e"), ("HSTRLEN", name, "d"))
+        )
+        return [
+            None if state is None else Head(state.decode(), (uses or b"").decode(), size, int(expires or NEVER))
+            for (state, uses, expires), size in zip(answers[::2], answers[1::2], strict=True)
+        ]
+
+    async def read_indexes(
+        self, keys: Sequence[tuple[str, str]], limit: int, *, above: str = "", below: str = "~", reverse: bool = False
+    ) -> list[list[str]]:
+        name, *bounds = ("ZREVRANGEBYLEX", below, above) if reverse else ("ZRANGEBYLEX", above, below)
+        arguments = (*(f"({bound}" for bound in bounds), "LIMIT", 0, limit)
+        answers = await self._read_all((name, _prefix(partition) + key, *arguments) for partition, key in keys)
+        return [[member.decode() for member in members] for members in answers]
+
+    async def scan(self) -> AsyncIterator[list[Key]]:
+        names = self.client.scan_iter(match=_prefix("*") + "*", count=_SCAN_COUNT)
+
+        async def some_names() -> list[bytes]:
+            return [name for _ in range(_SCAN_COUNT) if (name := await anext(names, None))]
+
+        while some := await self._call("scan", some_names()):
+            kinds = await self._read_all(("TYPE", name) for name in some)
+            yield [
+                Key(partition, key, _KINDS[kind])
+                for name, kind in zip(some, kinds, strict=True)
+                for partition, _, key in [name.decode().removeprefix("rg:{").partition("}:")]
+                if kind in _KINDS
+            ]
 
     async def walk(
         self,
@@ -96,13 +139,16 @@ class RedisBackend:
         return Ancestry(found[0].decode(), rows, found[1].decode(), found[2].decode())
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
-        writes: list[Any] = list(transaction.writes)
-        blobs = []
-        for index, write in enumerate(writes):
-            if isinstance(write, _WITH_DATA):  # Binary data cannot go into JSON, so it goes as an argument of its own.
-                blobs.append(write.data)
-                writes[index] = replace(write, data=len(blobs) + 1)
-        script_input = encode([transaction.guards, writes, transaction.even_when_full])
+        first, even_when_full = transaction.first, transaction.even_when_full
+        if first and isinstance(self.client, RedisCluster):
+            for step in first:
+                made = await self.apply(step.partition, Transaction(step.writes, step.guards, even_when_full))
+                if not (made or step.optional):
+                    return False
+            first = ()
+        blobs: list[bytes] = []
+        steps = [(_prefix(s.partition), s.guards, _without_data(s.writes, blobs), s.optional) for s in first]
+        script_input = encode([transaction.guards, _without_data(transaction.writes, blobs), even_when_full, steps])
         return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs)))
 
     async def is_settled(self, partition: str, key: str, state: str) -> bool:
@@ -175,6 +221,16 @@ class RedisBackend:
             watcher.cancel()
         await asyncio.gather(self._reader.aclose(), self._writer.aclose(), *self._watchers, return_exceptions=True)
         await self._deployment.aclose()
+
+
+def _without_data(writes: Sequence[Write], blobs: list[bytes]) -> list[Any]:
+    """Binary data cannot go into JSON. It moves to `blobs`, and the index of its argument takes its place."""
+    bare: list[Any] = list(writes)
+    for index, write in enumerate(bare):
+        if isinstance(write, _WITH_DATA):
+            blobs.append(write.data)
+            bare[index] = replace(write, data=len(blobs) + 1)
+    return bare
 
 
 def _store_error(cause: Exception, *, in_doubt: bool = False) -> StoreError:

@@ -18,17 +18,19 @@ from proxy.store.backend import (
     NOBODY,
     VERSION,
     Ancestry,
-    Guard,
+    Head,
+    Key,
+    Kind,
     Row,
     StoreError,
     StoreUsage,
     Transaction,
-    Write,
     holder_name,
     holder_number,
     now_ms,
 )
 from proxy.store.sqlite_room import Room, is_out_of_room
+from proxy.store.sqlite_rows import AT, apply, data_size, read_head, read_row
 from proxy.store.sqlite_thread import ConnectionThread
 
 SCHEMA_VERSION = 1
@@ -48,18 +50,18 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS logs_by_expiry ON logs (expires);
     CREATE TABLE IF NOT EXISTS notices (id INTEGER PRIMARY KEY AUTOINCREMENT, topic TEXT, expires INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS leases (name TEXT PRIMARY KEY, expires INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS members (
+        tree TEXT NOT NULL, key TEXT NOT NULL, member TEXT NOT NULL, PRIMARY KEY (tree, key, member)
+    ) WITHOUT ROWID;
     PRAGMA user_version = {SCHEMA_VERSION};
     COMMIT;
 """
-_AT = "WHERE tree = ? AND key = ?"
-_ROW = f"SELECT state, data, parent, uses, number FROM rows {_AT} AND expires > ?"
-_DROP_EXPIRED = f"DELETE FROM rows {_AT} AND expires <= ?"
-_NOT_RENEWED = -(1 << 40)
-"""The expiry of a new row. It is stored as wide as a real one, so that setting that does not copy the whole row."""
+TABLES: dict[str, Kind] = {"rows": "row", "logs": "log", "members": "index"}
 _LOCK_SECONDS = 4
 _PUBSUB_POLL = 0.04
 _SWEEP_SECONDS = 5
 _SWEEP_ROWS = 2000
+_SCAN_ROWS = 500
 
 
 def database_path(url: str) -> Path:
@@ -90,7 +92,8 @@ def _open(path: Path) -> Connection:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > SCHEMA_VERSION:
             raise sqlite3.DatabaseError("a newer release of the gateway wrote this file")
-        if version < SCHEMA_VERSION:
+        # Earlier releases ignore the table `members`, so adding it leaves the version as it is.
+        if version < SCHEMA_VERSION or not connection.execute("PRAGMA table_info(members)").fetchall():
             _set_up(connection)
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
     except BaseException:
@@ -121,6 +124,8 @@ class SqliteBackend:
         self._writer = ConnectionThread(lambda: open_database(self.path), "BEGIN IMMEDIATE", self._room.rescue)
         self._reader = ConnectionThread(lambda: open_database(self.path), "BEGIN")
         self._sweeper: asyncio.Task[None] | None = None
+        self._checkpointing = asyncio.Lock()
+        self._checkpoints = 0
 
     async def _call[T](self, operation: str, thread: ConnectionThread, work: Callable[[Connection], T]) -> T:
         self._sweeper = self._sweeper or asyncio.create_task(self._keep_sweeping())
@@ -136,10 +141,36 @@ class SqliteBackend:
             metrics.store_latency(operation).observe(time.perf_counter() - started)
 
     async def read(self, keys: Sequence[tuple[str, str]]) -> list[Row | None]:
-        return await self._call("read", self._reader, lambda db: [_read(db, partition, key) for partition, key in keys])
+        return await self._call(
+            "read", self._reader, lambda db: [read_row(db, partition, key) for partition, key in keys]
+        )
 
     async def sizes(self, keys: Sequence[tuple[str, str]]) -> list[int]:
-        return await self._call("read", self._reader, lambda db: [_size(db, *at) or 0 for at in keys])
+        return await self._call("read", self._reader, lambda db: [data_size(db, *at) or 0 for at in keys])
+
+    async def heads(self, keys: Sequence[tuple[str, str]]) -> list[Head | None]:
+        return await self._call("read", self._reader, lambda db: [read_head(db, *at) for at in keys])
+
+    async def read_indexes(
+        self, keys: Sequence[tuple[str, str]], limit: int, *, above: str = "", below: str = "~", reverse: bool = False
+    ) -> list[list[str]]:
+        order = "DESC" if reverse else "ASC"
+        query = f"SELECT member FROM members {AT} AND member > ? AND member < ? ORDER BY member {order} LIMIT ?"
+
+        def work(db: Connection) -> list[list[str]]:
+            return [[member for (member,) in db.execute(query, (*at, above, below, limit))] for at in keys]
+
+        return await self._call("read", self._reader, work)
+
+    async def scan(self) -> AsyncIterator[list[Key]]:
+        def page(table: str, after: tuple[str, str], db: Connection) -> list[tuple[str, str]]:
+            query = f"SELECT DISTINCT tree, key FROM {table} WHERE (tree, key) > (?, ?) ORDER BY tree, key LIMIT ?"
+            return db.execute(query, (*after, _SCAN_ROWS)).fetchall()
+
+        for table, kind in TABLES.items():
+            keys = [("", "")]
+            while keys := await self._call("scan", self._reader, partial(page, table, keys[-1])):
+                yield [Key(partition, key, kind) for partition, key in keys]
 
     async def walk(
         self,
@@ -152,12 +183,12 @@ class SqliteBackend:
         checkpoint: str = "",
     ) -> Ancestry:
         def work(db: Connection) -> Ancestry:
-            version, key, size = _read(db, partition, VERSION) or Row(), start, 0
+            version, key, size = read_row(db, partition, VERSION) or Row(), start, 0
             rows: list[tuple[str, Row]] = []
-            while key and (length := _size(db, partition, key)) is not None:
+            while key and (length := data_size(db, partition, key)) is not None:
                 if key in stops:
                     return Ancestry(version.state, rows, key)
-                if 0 < max_row < length or (row := _read(db, partition, key)) is None:
+                if 0 < max_row < length or (row := read_row(db, partition, key)) is None:
                     return Ancestry(version.state, rows, "", key)
                 rows.append((key, row))
                 key, size = row.parent, size + len(row.data)
@@ -172,9 +203,10 @@ class SqliteBackend:
         return await self._call(operation, self._writer, partial(self._room.admit, work, even_when_full=even_when_full))
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
-        work = partial(_apply, partition=partition, transaction=transaction)
+        work = partial(apply, partition=partition, transaction=transaction)
         applied = await self._change("apply", work, even_when_full=transaction.even_when_full)
-        if applied and any(isinstance(write, backend.Put) and write.key == VERSION for write in transaction.writes):
+        changes_version = any(isinstance(write, backend.Put) and write.key == VERSION for write in transaction.writes)
+        if applied and (transaction.erases or changes_version):
             if self._room.has_unerased_pages:
                 with suppress(StoreError):  # The deletion holds, and the next sweep tries again.
                     await self.sweep()
@@ -188,13 +220,17 @@ class SqliteBackend:
             with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(self.path, timeout=0.5)) as db:
                 Room(self.path).empty_log(db)
 
-        await asyncio.to_thread(checkpoint)
+        begun_before = self._checkpoints
+        async with self._checkpointing:
+            if self._checkpoints == begun_before:  # One that began while we waited has done it for us.
+                self._checkpoints += 1
+                await asyncio.to_thread(checkpoint)
 
     async def is_settled(self, partition: str, key: str, state: str) -> bool:
         return True
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        query = f"SELECT reach, data FROM logs {_AT} AND reach > ? AND expires > ? ORDER BY reach LIMIT ?"
+        query = f"SELECT reach, data FROM logs {AT} AND reach > ? AND expires > ? ORDER BY reach LIMIT ?"
         values = (partition, key, after, now_ms(), limit)
         return await self._call("read_log", self._reader, lambda db: db.execute(query, values).fetchall())
 
@@ -270,73 +306,6 @@ class SqliteBackend:
 def _lease_numbers(holder: str) -> range:
     """The stored numbers of a worker's leases, or of those that have lapsed."""
     return range(now_ms() + 1) if holder == NOBODY else range(holder_number(holder), holder_number(holder) + 1)
-
-
-def _read(db: Connection, partition: str, key: str) -> Row | None:
-    found = db.execute(_ROW, (partition, key, now_ms())).fetchone()
-    return Row(*found) if found else None
-
-
-def _size(db: Connection, partition: str, key: str) -> int | None:
-    found = db.execute(f"SELECT length(data) FROM rows {_AT} AND expires > ?", (partition, key, now_ms())).fetchone()
-    return found[0] if found else None
-
-
-def _apply(db: Connection, partition: str, transaction: Transaction) -> bool:
-    if not all(_holds(db, partition, guard) for guard in transaction.guards):
-        return False
-    for write in transaction.writes:
-        _write(db, partition, write)
-    return True
-
-
-def _holds(db: Connection, partition: str, guard: Guard) -> bool:
-    found = db.execute(f"SELECT state FROM rows {_AT} AND expires > ?", (partition, guard.key, now_ms())).fetchone()
-    return guard.state in (found[0], ANY) if found else guard.state is None
-
-
-def _write(db: Connection, partition: str, write: Write) -> None:
-    at = (partition, write.key)
-    match write:
-        case backend.Put(_, state, parent, uses, data):
-            db.execute(_DROP_EXPIRED, (*at, now_ms()))
-            db.execute(
-                "INSERT INTO rows (tree, key, state, parent, uses, data, expires) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) "
-                "ON CONFLICT (tree, key) DO UPDATE SET state = ?3, parent = ?4, uses = ?5, data = ?6",
-                (*at, state, parent, uses, data, _NOT_RENEWED),
-            )
-        case backend.Renew(key, expires):
-            _renew(db, partition, key, expires)
-        case backend.SetState(state=state):
-            db.execute(f"UPDATE rows SET state = ? {_AT}", (state, *at))
-        case backend.Delete():
-            db.execute(f"DELETE FROM rows {_AT}", at)
-            db.execute(f"DELETE FROM logs {_AT}", at)
-        case backend.Increment(_, amount, data):
-            db.execute(_DROP_EXPIRED, (*at, now_ms()))
-            db.execute(
-                "INSERT INTO rows (tree, key, number, data, expires) VALUES (?1, ?2, ?3, ?4, ?5) "
-                "ON CONFLICT (tree, key) DO UPDATE SET number = number + ?3",
-                (*at, amount, data, _NOT_RENEWED),
-            )
-            db.execute(f"DELETE FROM rows {_AT} AND number <= 0", at)
-        case backend.Append(_, end, expires, data):
-            if not db.execute(f"SELECT 1 FROM logs {_AT} AND reach >= ?", (*at, end)).fetchone():
-                db.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?)", (*at, end, expires, data))
-                # A log expires as one. Its first entry tells whether the others need renewing.
-                if db.execute(f"SELECT expires FROM logs {_AT} ORDER BY reach LIMIT 1", at).fetchone() != (expires,):
-                    db.execute(f"UPDATE logs SET expires = ? {_AT}", (expires, *at))
-        case backend.Publish(topic):
-            db.execute("INSERT INTO notices (topic, expires) VALUES (?, ?)", (topic, now_ms() + 10_000))
-
-
-def _renew(db: Connection, partition: str, key: str, expires: int) -> None:
-    select = f"SELECT parent, uses FROM rows {_AT} AND expires < ? AND (expires <= 0 OR expires > ?)"
-    while key and (found := db.execute(select, (partition, key, expires, now_ms())).fetchone()):
-        db.execute(f"UPDATE rows SET expires = ? {_AT}", (expires, partition, key))
-        key, uses = found
-        for used in uses.split():
-            _renew(db, partition, used, expires)
 
 
 def _sweep(db: Connection, room: Room, most: int) -> bool:

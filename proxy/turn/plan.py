@@ -44,7 +44,7 @@ class TurnPlan(Struct, frozen=True):
     caller: Caller
     options: Options
     settings: Settings
-    """As they were when the turn was planned."""
+    """As they were for its tenant when the turn was planned."""
     model: ModelSettings
     route: ModelRoute
     history: LoadedHistory
@@ -124,7 +124,7 @@ class Planner:
         locator: Locator | None = None,
     ) -> TurnPlan:
         """The plan from its parts. It does no I/O and checks no limit, so it can also describe a stored turn."""
-        settings, transcript = self._settings.current, turn_input.transcript
+        settings, transcript = self._settings.current.for_tenant(caller.name), turn_input.transcript
         model = settings.for_model(request.options.model or route.model, route.model)
         request = request.with_defaults(model)
         tools = self._toolsets.parse(caller.tenant, request.tools, transcript.control_items)

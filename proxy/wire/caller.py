@@ -29,6 +29,12 @@ class Caller(Struct):
     """In middleware mode, the request that the inner app's requests are modelled on."""
     key_digests: Sequence[bytes] = ()
     """Of the keys that it presented, so that queued work can be checked again. They are never stored whole."""
+    user: str = ""
+    """The person that a sign-on proxy has named."""
+
+    def user_of(self, safety_identifier: object, user: object) -> str:
+        """The person behind a request with these two fields, or nothing."""
+        return self.user or next((name for name in (safety_identifier, user) if name and isinstance(name, str)), "")
 
     @property
     def account(self) -> str:
