@@ -1,24 +1,20 @@
-"""The command line. Its flags are made from the settings, so the two cannot drift apart."""
+"""The command line: the server, and its subcommands."""
 
 __lazy_modules__ = ["proxy.cli.check.command", "proxy.server.run"]
 
 import argparse
 import sys
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any, NoReturn, get_origin, override
+from typing import Any, NoReturn, override
 
 from proxy.cli.check.command import check
+from proxy.cli.flags import Parser, add_settings
 from proxy.server.run import serve
 from proxy.settings import FILE_ONLY, Settings, SettingsError, load_settings
 
-
-class _Parser(argparse.ArgumentParser):
-    @override
-    def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized"):  # Its value may be a key.
-            flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
-            message = f"there is no flag {flags[0]}" if flags else "there is a word that belongs to no flag"
-        raise SettingsError(f"{message}; see --help")
+_SUBCOMMANDS = ("admin", "migrate")
+"""Each has flags of its own, and is the function `main` of the module with its name."""
 
 
 class _Version(argparse.Action):
@@ -29,22 +25,17 @@ class _Version(argparse.Action):
 
 
 def parser() -> argparse.ArgumentParser:
-    flags = _Parser(
+    flags = Parser(
         prog="responses-gateway",
-        usage="%(prog)s [check] [flags]",
-        description="The Responses API in front of Chat Completions engines. `check` tests the set-up and exits.",
+        usage="%(prog)s [check | admin | migrate] [flags]",
+        description="The Responses API in front of Chat Completions engines. `check` tests the set-up and exits, "
+        "`admin` lists, counts, exports and erases what is stored, and `migrate` copies one store to another.",
         epilog="Each flag is also a variable: --api-key is RG_API_KEY, with commas between several values.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     flags.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    for name, field in Settings.model_fields.items():
-        if name not in FILE_ONLY:
-            repeats = get_origin(field.annotation) in (list, dict)
-            shown = isinstance(field.default, str | int | float)
-            note = " (repeats)" if repeats else f" (default: {field.default})" if shown else ""
-            flag, action = f"--{name.replace('_', '-')}", "append" if repeats else "store"
-            flags.add_argument(flag, action=action, metavar="VALUE", help=f"{field.description}{note}")
+    add_settings(flags, Settings.model_fields.keys() - FILE_ONLY)
     return flags
 
 
@@ -52,6 +43,8 @@ def main() -> None:
     words = sys.argv[1:]
     checking = words[:1] == ["check"]
     try:
+        if words and words[0] in _SUBCOMMANDS:
+            sys.exit(import_module(f"proxy.cli.{words[0]}").main(words[1:]))
         settings = load_settings(vars(parser().parse_args(words[1:] if checking else words)))
         if checking:
             sys.exit(check(settings))

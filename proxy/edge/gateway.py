@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp
 
+from proxy.admin.admin import Admin
 from proxy.background import recovery
 from proxy.background.queue import BackgroundQueue
 from proxy.background.runner import BackgroundRunner
@@ -29,7 +30,6 @@ from proxy.history.replays import ReplayCache
 from proxy.observe import metrics
 from proxy.observe.tracing import open_tracer
 from proxy.settings import LiveSettings, Settings
-from proxy.store.presence import BEAT_SECONDS
 from proxy.store.store import Store
 from proxy.tasks import TaskPool
 from proxy.tools.registry import HOSTED_TOOLS, ToolRegistry
@@ -80,7 +80,7 @@ class Gateway:
         self.loader = HistoryLoader(store, reader, histories, live)
         self.inputs = InputReader(reader, self.replays, live)
 
-        self._limits = limits = Limits(live, store, self._tasks)
+        self.limits = limits = Limits(live, store, self._tasks)
         self.in_flight = limits.in_flight
         self.admission = Admission(limits, self.router, self._tracer)
         self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, live)
@@ -91,6 +91,7 @@ class Gateway:
         self._reaper = recovery.LeaseReaper(
             self.admission, self.planner, self.resources, queue, self.background, live, self.memory
         )
+        self.admin = Admin(self.resources, live)
         self.tailer = LogTailer(store, live)
 
     def start(self) -> None:
@@ -107,7 +108,8 @@ class Gateway:
         tasks.every(_HOUSEKEEPING_SECONDS, self.store.report_health)
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
         tasks.every(scheduler.TICK_SECONDS, self.scheduler.tick)
-        tasks.every(BEAT_SECONDS, self._limits.tenant_turns.reconcile)
+        self.limits.start()
+        self.admin.start()
 
     async def _housekeeping(self) -> None:
         self.cache.expire()
@@ -131,6 +133,7 @@ class Gateway:
 
     async def aclose(self) -> None:
         await self.drain(0, 0 if self.draining else self.settings.current.drain_timeout)
+        await self.limits.aclose()
         await self._tasks.aclose()
         await self.scheduler.aclose()
         await self.fleet.aclose()

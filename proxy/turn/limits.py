@@ -1,6 +1,7 @@
 """All that work is held to: the worker's room, and each tenant's keys, turns and tokens."""
 
 from proxy.settings import LiveSettings, Settings, TenantSettings
+from proxy.store.presence import BEAT_SECONDS
 from proxy.store.store import Store
 from proxy.tasks import TaskPool
 from proxy.turn.in_flight import InFlight
@@ -17,7 +18,14 @@ class Limits:
         self.in_flight = InFlight(settings)
         self.tenant_turns = TenantTurns(store, tasks, settings)
         self.quota = TokenQuota(store.backend, tasks)
+        self._tasks = tasks
         settings.subscribe(self._load)
+
+    def start(self) -> None:
+        self._tasks.every(BEAT_SECONDS, self.tenant_turns.reconcile)
+
+    async def aclose(self) -> None:
+        """Stores what has been counted."""
 
     def _load(self, settings: Settings) -> None:
         self._tenants = settings.tenants()

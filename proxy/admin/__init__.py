@@ -1,0 +1,1 @@
+"""What an operator does with the store: list, count, export and erase."""
