@@ -33,7 +33,12 @@ MIB = 1024 * 1024
 DEFAULT_UPSTREAM = "http://127.0.0.1:8000"
 FILE_ONLY = ("engine", "model", "tenant")
 """The settings that are tables of the file, and have no flag."""
-STORE_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster", "sqlite")
+POSTGRES_SCHEMES = ("postgresql", "postgres")
+STORE_SCHEMES = (
+    *(f"{redis}{kind}" for redis in ("redis", "rediss") for kind in ("", "+sentinel", "+cluster")),
+    *POSTGRES_SCHEMES,
+    "sqlite",
+)
 
 
 class SettingsError(Exception):
@@ -43,7 +48,9 @@ class SettingsError(Exception):
 def _store_url(url: str) -> str:
     scheme, separator, rest = url.strip().partition("://")
     if not separator or scheme.lower() not in STORE_SCHEMES or (scheme.lower() == "sqlite" and not rest[1:]):
-        raise ValueError("give a URL such as redis://127.0.0.1:6379 or sqlite:///gateway.db")
+        raise ValueError(
+            "give a URL such as redis://127.0.0.1:6379, postgresql://127.0.0.1/gateway or sqlite:///gateway.db"
+        )
     return f"{scheme.lower()}://{rest}"
 
 
@@ -101,7 +108,9 @@ class Settings(BaseSettings):
     model: dict[str, ModelSettings] = {}
 
     store: Annotated[str, AfterValidator(_store_url)] = Field(
-        default_factory=_default_store, repr=False, description="a Redis or SQLite URL (default: SQLite, per user)"
+        default_factory=_default_store,
+        repr=False,
+        description="a Redis, PostgreSQL or SQLite URL (default: SQLite, per user)",
     )
     retention: float = Field(30 * DAY, ge=1, le=LONGEST_RETENTION, description="seconds that a response is kept")
     conversation_retention: float | None = Field(

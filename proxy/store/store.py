@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from proxy.observe import metrics
 from proxy.observe.logs import log
 from proxy.settings import LiveSettings
+from proxy.settings.gateway import POSTGRES_SCHEMES
 from proxy.store.backend import Backend, StoreError
 from proxy.store.conversations import Conversations
 from proxy.store.jobs import Jobs
@@ -20,6 +21,10 @@ from proxy.store.turns import Turns
 
 
 def open_backend(url: str) -> Backend:
+    if url.startswith(POSTGRES_SCHEMES):
+        from proxy.store.postgres_backend import PostgresBackend  # Its driver is an extra.
+
+        return PostgresBackend(url)
     return SqliteBackend(url) if url.startswith("sqlite:") else RedisBackend(url)
 
 

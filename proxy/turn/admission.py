@@ -108,7 +108,7 @@ class Ticket:
             self._limits.in_flight.untrack(self.cancel_scope)
             self.report.publish(lifecycle.state, lifecycle.error)
 
-    async def admit(self, model: str, priority: object) -> ModelRoute:
+    async def admit(self, model: str, priority: object, user: str = "") -> ModelRoute:
         """Checks every limit, takes a place in the worker, and returns the route to the model's engines.
 
         A background turn takes no place until `try_to_start`.

@@ -101,7 +101,8 @@ class Planner:
         """
         caller, options = ticket.caller, request.options
         with ticket.cancel_scope:
-            route = await ticket.admit(options.model, options.priority)
+            user = caller.user_of(options.safety_identifier, options.user)
+            route = await ticket.admit(options.model, options.priority, user)
             history = history or await self._load_history(caller.tenant, options)
             compacts = compacts or bool(options.context_management and not options.is_warm_up)
             turn_input = await self._inputs.turn_input(caller.tenant, history, request.input, compacts=compacts)
