@@ -6,11 +6,12 @@ rows, and single seconds are read only to learn when a tenant is within its allo
 
 import math
 import time
+from collections.abc import Iterable
 from os import urandom
 from typing import NamedTuple
 
-from proxy.store.backend import Backend, Guard, Increment, Put, Renew, Transaction, Write, now_ms
-from proxy.wire.caller import tenant_digest
+from proxy.store.backend import Backend, Guard, Increment, Put, Renew, Step, Transaction, Write, now_ms
+from proxy.wire.caller import name_digest, tenant_digest
 
 WINDOW_SECONDS = 60
 _PERIOD = 10
@@ -91,3 +92,18 @@ async def add_hold(backend: Backend, tenant_name: str, tokens: int, seen: Holds)
     ]
     transaction = Transaction(writes, [Guard(_LAST_HOLD, seen.last)], even_when_full=True)
     return hold if await backend.apply(_partition(tenant_name), transaction) else None
+
+
+def day_of(now: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(now))
+
+
+def late_charges(charges: Iterable[tuple[str, str, str, int]], name: str) -> list[Step]:
+    """Adds each (tenant, user, day, tokens) to the sums for its day and month. Steps of one `name` are made once."""
+    writes: dict[str, list[Write]] = {}
+    for tenant_name, user, day, tokens in charges:
+        own = writes.setdefault(tenant_name, _adding(f"r{name}", 1))
+        for scope in ("", f".{name_digest(user)}") if user else ("",):
+            for key in (f"d{day}{scope}", f"m{day[:7]}{scope}"):
+                own += Increment(key, tokens), Renew(key, now_ms() + 32 * 86_400_000)
+    return [Step(_partition(tenant), own, [Guard(f"r{name}", None)], optional=True) for tenant, own in writes.items()]

@@ -7,6 +7,7 @@ from proxy.tasks import TaskPool
 from proxy.turn.in_flight import InFlight
 from proxy.turn.tenant_turns import TenantTurns
 from proxy.turn.token_quota import TokenQuota
+from proxy.turn.usage_counter import FLUSH_SECONDS, UsageCounter
 from proxy.wire.caller import Caller, key_digest
 from proxy.wire.errors import unauthorized
 
@@ -17,15 +18,18 @@ class Limits:
     def __init__(self, settings: LiveSettings, store: Store, tasks: TaskPool) -> None:
         self.in_flight = InFlight(settings)
         self.tenant_turns = TenantTurns(store, tasks, settings)
+        self.usage = UsageCounter(store.backend)
         self.quota = TokenQuota(store.backend, tasks)
         self._tasks = tasks
         settings.subscribe(self._load)
 
     def start(self) -> None:
         self._tasks.every(BEAT_SECONDS, self.tenant_turns.reconcile)
+        self._tasks.every(FLUSH_SECONDS, self.usage.flush)
 
     async def aclose(self) -> None:
         """Stores what has been counted."""
+        await self.usage.aclose()
 
     def _load(self, settings: Settings) -> None:
         self._tenants = settings.tenants()

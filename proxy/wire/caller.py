@@ -1,5 +1,6 @@
 """Who a request is from."""
 
+from base64 import urlsafe_b64encode
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
@@ -9,6 +10,8 @@ from msgspec import Struct
 from proxy.settings import TenantSettings
 
 type Headers = Sequence[tuple[bytes, bytes]]
+
+_LONGEST_NAME = 256
 
 
 class Caller(Struct):
@@ -59,3 +62,17 @@ def key_digest(key: bytes) -> bytes:
 def tenant_digest(*identity: str) -> str:
     """A tenant's id in the store, made from whatever identifies it."""
     return sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def short_name(name: str) -> str:
+    """A name that a caller chose, cut to a length that can be kept. Names that differ still do."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 15]}...{_digest(name)}"
+
+
+def name_digest(name: str) -> str:
+    """Twelve characters that stand for a name in store keys. Its `short_name` has the same."""
+    return _digest(short_name(name))
+
+
+def _digest(text: str) -> str:
+    return urlsafe_b64encode(sha256(text.encode(errors="surrogatepass")).digest()[:9]).decode()
