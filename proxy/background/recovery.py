@@ -164,6 +164,7 @@ class LeaseReaper:
             return
         restart = await self._restart_record(taken)
         caller = self._caller_of(address, restart)
+        caller.user = taken.claim.owner.user
         with self._memory.reservation(caller.account):
             if await self._restart_or_fail(caller, taken, restart, was_offered=was_offered):
                 return
@@ -242,6 +243,6 @@ class LeaseReaper:
             raise unauthorized("Its tenant has been removed.")
         stored = taken.stored
         request = parse_request(restart.request | {"input": Raw(stored.input)})
-        plan = await self._planner.plan(ticket, request, locator=taken.claim.address.locator)
+        plan = await self._planner.plan(ticket, request, locator=taken.claim.address.locator, is_stored=True)
         known = {"created_at": stored.response["created_at"], "status": status_of(stored.row)}
         return replace(plan, response=plan.response | known)

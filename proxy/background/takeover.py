@@ -52,7 +52,7 @@ async def end_from_log(resources: TurnResources, taken: TakenTurn, reason: ApiEr
     output.abandon()
     response = failed(stored.response, reason) | {"output": Raw(encode(output.items))}
     events.emit_end(response, reason)
-    record = NewTurn(address, response, stored.input, stored.row.parent)
+    record = NewTurn(address, taken.claim.owner, response, stored.input, stored.row.parent)
     record, conversation = await join_what_ran(resources, record, output.items, reason)
     with suppress(ClaimLost):
         await jobs.finish(taken.claim, record, EventChunk.of(events.take()), conversation)

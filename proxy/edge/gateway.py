@@ -30,6 +30,7 @@ from proxy.history.replays import ReplayCache
 from proxy.observe import metrics
 from proxy.observe.tracing import open_tracer
 from proxy.settings import LiveSettings, Settings
+from proxy.store import janitor
 from proxy.store.store import Store
 from proxy.tasks import TaskPool
 from proxy.tools.registry import HOSTED_TOOLS, ToolRegistry
@@ -83,7 +84,7 @@ class Gateway:
         self.limits = limits = Limits(live, store, self._tasks)
         self.in_flight = limits.in_flight
         self.admission = Admission(limits, self.router, self._tracer)
-        self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, live)
+        self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, store.quota, live)
         self.resources = TurnResources(store, self.loader, reader, registry, self._tasks)
 
         queue = BackgroundQueue(live)
@@ -107,6 +108,7 @@ class Gateway:
         )
         tasks.every(_HOUSEKEEPING_SECONDS, self.store.report_health)
         tasks.every(_HOUSEKEEPING_SECONDS, self._housekeeping)
+        tasks.every(janitor.TICK_SECONDS, self.store.janitor.tick)
         tasks.every(scheduler.TICK_SECONDS, self.scheduler.tick)
         self.limits.start()
         self.admin.start()

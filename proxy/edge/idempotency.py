@@ -6,10 +6,12 @@ from functools import partial
 
 from msgspec import Raw
 
+from proxy.bounds.holding import Holding
 from proxy.bounds.memory import reserve
 from proxy.edge.gateway import Gateway
 from proxy.edge.request import Request
 from proxy.edge.response import SseSink
+from proxy.store.reading import read_row
 from proxy.store.turns import DELETED, Address, status_of
 from proxy.translation.events import EventBuffer
 from proxy.turn.idempotency import HEADER, IdempotencyKey, KeyClaim, KeyNote, Stored, not_kept
@@ -101,10 +103,11 @@ class KeyedTurn:
 
     async def _look_up(self, response_id: str) -> Stored:
         address, store = self.address(response_id), self._gateway.store
-        (row,) = await store.backend.read([(address.partition, address.response)])
-        if row is None:
-            return Stored.NOTHING
-        turn = await store.turns.open(address.partition, row)
+        with Holding() as held:
+            row = await read_row(store.backend, address.partition, address.response, held, with_input=False)
+            if row is None:
+                return Stored.NOTHING
+            turn = await store.turns.open(address.partition, row)
         if status_of(row) != DELETED and turn and (turn.response["background"] or not _has_failed(turn.response)):
             return Stored.RESULT
         return Stored.REMAINS

@@ -16,7 +16,7 @@ from proxy.history.loaded import NO_HISTORY, LoadedHistory, check_history_size
 from proxy.history.references import referenced_items
 from proxy.history.replays import ReplayCache
 from proxy.settings import MIB, LiveSettings, Settings
-from proxy.store.records import CompressedPrefix
+from proxy.store.pool import PooledPrefix
 from proxy.translation.entries import Entry
 from proxy.translation.transcript import EMPTY_TRANSCRIPT, Transcript
 from proxy.wire.codec import decode, encode, parse_json, split_array
@@ -33,9 +33,14 @@ class TurnInput(Struct, frozen=True):
     """The input as it is stored: an array, with references resolved."""
     entries: list[Entry] = []
     """The entries that were translated for this request, and not found in a cache."""
-    compressed_prefix: CompressedPrefix | None = None
+    pooled_prefix: PooledPrefix | None = None
     is_over_limit: bool = False
     """Whether the history with the input added is too large. Only a turn that will compact it gets that far."""
+
+    @property
+    def new_bytes(self) -> int:
+        """The most that storing the input can add."""
+        return len(self.items) - (self.pooled_prefix.length if self.pooled_prefix else 0)
 
 
 class InputReader:
@@ -130,13 +135,11 @@ class InputReader:
         if resolved:
             array = encode(raw_items)
             sent = b",".join((prefix.sent, array[1:])) if prefix else array
-        compressed_prefix = (
-            prefix.compressed_prefix.continued(len(prefix.sent), len(sent)) if prefix else CompressedPrefix(len(sent))
-        )
+        pooled_prefix = replace(prefix.pooled_prefix) if prefix else PooledPrefix()
         # What a reference names can be deleted, so a request that has one is not remembered.
         if past is None and raw_items and not resolved:
-            self._replays.keep(tenant, sent, known + len(raw_items), transcript, compressed_prefix, prefix)
-        return TurnInput(transcript, sent, entries, compressed_prefix)
+            self._replays.keep(tenant, sent, known + len(raw_items), transcript, pooled_prefix, prefix)
+        return TurnInput(transcript, sent, entries, pooled_prefix)
 
     async def _entries(
         self, tenant: str, encoded: bytes, param: str, first_index: int, *, resolved: bool

@@ -48,8 +48,6 @@ class LoadedHistory(Struct, frozen=True):
     partition: str | None = None
     key: str = ""
     """The key of its newest stored row, which is the parent of the turn that follows."""
-    uses: str = ""
-    """The shared rows that the newest row uses."""
     version: str = ""
     """The partition's version when it was read. Another version means that something was deleted since."""
     size: int = 0

@@ -21,7 +21,7 @@ from proxy.settings import LiveSettings
 from proxy.store.checkpoints import Checkpoints
 from proxy.store.conversations import Conversation
 from proxy.store.store import Store
-from proxy.store.turns import DELETED, DONE, Address, NewTurn, PackedTurn, previous_not_found, status_of
+from proxy.store.turns import DELETED, DONE, Address, NewTurn, previous_not_found, status_of
 from proxy.translation.entries import CompactionTrigger
 from proxy.wire.codec import split_array
 from proxy.wire.errors import ApiError, invalid, quoted
@@ -109,7 +109,7 @@ class HistoryLoader:
 
     async def _translate(self, tenant: str, partition: str, cached: LoadedHistory, scan: Scan) -> LoadedHistory:
         """`cached` with what a scan found after it."""
-        key, row, _, _ = scan.rows[0]
+        key = scan.rows[0].key
         tokens = next((scanned.record.tokens for scanned in scan.rows if scanned.record), 0)
         with Holding() as held:
             transcriber = Transcriber(self._reader, tenant, cached.transcript, held)
@@ -128,7 +128,6 @@ class HistoryLoader:
             transcript,
             partition=partition,
             key=key,
-            uses=row.uses,
             version=scan.version,
             size=size,
             tokens=tokens,
@@ -158,7 +157,7 @@ class HistoryLoader:
         check_history_size(scan.size, self._settings.current, "items")
         return scan.size
 
-    def remember(self, parent: LoadedHistory, turn_input: TurnInput, turn: NewTurn, packed: PackedTurn) -> None:
+    def remember(self, parent: LoadedHistory, turn_input: TurnInput, turn: NewTurn) -> None:
         """Caches a turn that has just been stored, so that the next one need not read it back."""
         partition = turn.address.partition
         if parent.key and (tree := self._cache.get(partition)).histories.get(parent.key) is parent:
@@ -166,7 +165,7 @@ class HistoryLoader:
                 return  # Its next load drops what it replaced.
             mark_stored(turn_input.entries)
             history = parent.followed_by(turn, turn_input.transcript)
-            self._cache.add(partition, tree, replace(history, key=turn.address.response, uses=packed.uses), parent)
+            self._cache.add(partition, tree, replace(history, key=turn.address.response), parent)
 
     async def checkpoint(self, turn: NewTurn, *, in_conversation: bool) -> None:
         """Stores the checkpoint of a stored turn that compacted its history. Otherwise its first load would."""

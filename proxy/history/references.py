@@ -18,8 +18,8 @@ from proxy.wire.codec import decode, encode
 from proxy.wire.ids import locate_item
 from proxy.wire.items import fill_type
 
-_ROWS = (attrgetter("output"), attrgetter("response"), attrgetter("items"))
-"""A turn's rows, in the order in which they are searched: the first is much the smallest."""
+_SEARCHES = ((attrgetter("response"), False), (attrgetter("response"), True), (attrgetter("items"), True))
+"""A turn's rows in the order in which they are searched, and whether with their input. A replay's is large."""
 
 
 async def referenced_items(backend: Backend, tenant: str, names: Iterable[str]) -> AsyncGenerator[tuple[str, bytes]]:
@@ -30,19 +30,19 @@ async def referenced_items(backend: Backend, tenant: str, names: Iterable[str]) 
         if locator := locate_item(name):
             wanted.setdefault(address := Address.of(tenant, locator), set()).add(name)
             places.setdefault(address, set()).add(position_in(name))
-    for key_of in _ROWS:
+    for key_of, with_input in _SEARCHES:
         keys = [(address.partition, key_of(address)) for address, missing in wanted.items() if missing]
         while keys:
             pieces: list[tuple[str, str]] = []
-            async with aclosing(read_rows(backend, keys)) as rows:
+            async with aclosing(read_rows(backend, keys, with_input=with_input)) as rows:
                 async for partition, key, row in rows:
                     address = Address.of_row(partition, whole_key(key))
                     with Holding() as held:
                         items = await RowItems.read(row, held)
                         if key == address.items:
                             pieces += [(partition, piece_key(key, at)) for at in range(0, items.first, PIECE_ITEMS)]
-                        # Positions in a copy of the output leave out the input.
-                        named_places = set() if key == address.output else places[address]
+                        # Positions count the input too.
+                        named_places = places[address] if with_input or items.inputs else set()
                         async with aclosing(_named_items(address, key, items, wanted[address], named_places)) as found:
                             async for named in found:
                                 yield named

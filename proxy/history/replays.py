@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from proxy.bounds.cache import Cache, CacheSection
 from proxy.bounds.footprint import LARGE
-from proxy.store.records import CompressedPrefix
+from proxy.store.pool import PooledPrefix
 from proxy.translation.transcript import Transcript
 from proxy.wire.codec import split_object
 from proxy.wire.errors import ApiError
@@ -34,7 +34,7 @@ class Replay(NamedTuple):
     """The array, up to the end of its last item."""
     length: int
     transcript: Transcript
-    compressed_prefix: CompressedPrefix
+    pooled_prefix: PooledPrefix
     key: Key
     before: Key | None
 
@@ -85,7 +85,7 @@ class ReplayCache:
         sent: bytes,
         length: int,
         transcript: Transcript,
-        compressed_prefix: CompressedPrefix,
+        pooled_prefix: PooledPrefix,
         prefix: Replay | None,
     ) -> None:
         """Caches a request's input. The one before it stays too, for a retry or an edit, and older ones go."""
@@ -97,7 +97,7 @@ class ReplayCache:
             if before:
                 self._seen.pop(before)
             before = prefix.key
-        replay = Replay(memoryview(sent)[:end], length, transcript, compressed_prefix, key, before)
+        replay = Replay(memoryview(sent)[:end], length, transcript, pooled_prefix, key, before)
         self._put(replay, transcript.folds.copies)
         transcript.folds.on_growth = partial(self._count_copies, key)
 
@@ -106,6 +106,5 @@ class ReplayCache:
             self._put(replay, copies)
 
     def _put(self, replay: Replay, copies: int) -> None:
-        # The bytes are kept as they were sent, and compressed for the store, which at worst saves nothing.
-        size = 2 * len(replay.sent) + replay.transcript.footprint + copies * replay.transcript.copy_size
+        size = len(replay.sent) + replay.transcript.footprint + copies * replay.transcript.copy_size
         self._seen.put(replay.key, replay, size)

@@ -271,6 +271,10 @@ class Settings(BaseSettings):
         """The settings as they hold for one tenant, which may have its own retention and MCP servers."""
         return self._by_tenant.get(name, self)
 
+    def variants(self) -> list["Settings"]:
+        """All that `for_tenant` can return."""
+        return [self, *self._by_tenant.values()]
+
     @cached_property
     def _by_tenant(self) -> dict[str, "Settings"]:
         overrides = {name: tenant.overrides() for name, tenant in self.tenant.items()}

@@ -45,8 +45,8 @@ class Checkpoints:
 
     async def put(self, partition: str, checkpoint: Checkpoint, state: str) -> None:
         """Stores a checkpoint for a row that was read in `state`, unless something has been deleted since."""
-        settings, key = self._settings.current, checkpoint.key
-        expires = expiry(min(settings.retention, settings.conversation_retention or settings.retention))
+        variants, key = self._settings.current.variants(), checkpoint.key
+        expires = expiry(min(min(each.retention, each.conversation_retention or each.retention) for each in variants))
         writes = [Put(_slot(key), key, data=await pack_value(checkpoint)), Renew(_slot(key), expires)]
         guards = [Guard(VERSION, checkpoint.version or None), Guard(key, state)]
         await self._backend.apply(partition, Transaction([*writes, SetState(key, CHECKPOINTED)], guards))

@@ -4,9 +4,11 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from proxy.bounds.holding import Holding
 from proxy.bounds.keyed_lock import KeyedLock
@@ -22,12 +24,16 @@ from proxy.store.backend import (
     Renew,
     Row,
     SetState,
+    StoreError,
     Transaction,
     Write,
+    now_ms,
 )
-from proxy.store.item_rows import DELETED_ITEM, PIECE_ITEMS, RowItems, piece_key
+from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding, short_name
+from proxy.store.item_rows import DELETED_ITEM, PIECE_ITEMS, RowItems, piece_key, whole_key
+from proxy.store.pool import POOLED, Deposit
 from proxy.store.reading import Walk, read_row
-from proxy.store.records import ItemsRecord, expiry, pack_value, unpack_value
+from proxy.store.records import ItemsRecord, expiry, pack_record, pack_value, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version
 from proxy.wire.codec import Json, decode, encode
 from proxy.wire.errors import not_found
@@ -60,35 +66,36 @@ class Conversation(NamedTuple):
 class Conversations:
     """Stores, reads and deletes conversations and their items."""
 
-    def __init__(self, backend: Backend, settings: LiveSettings, turns: Turns) -> None:
+    def __init__(self, backend: Backend, settings: LiveSettings, turns: Turns, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._backend = backend
         self._settings = settings
         self._turns = turns
         self._deleting = KeyedLock()
 
-    def _expiry(self) -> int:
-        return expiry(self._settings.current.conversation_retention or _UNTIL_DELETED)
+    def _expiry(self, team: str) -> int:
+        return expiry(self._settings.current.for_tenant(team).conversation_retention or _UNTIL_DELETED)
 
-    async def create(self, tenant: str, metadata: Json, items: bytes | None) -> Json:
+    async def create(self, tenant: str, owner: Owner, metadata: Json, items: bytes | None) -> Json:
         locator = new_locator()
-        address, expires = Address.of(tenant, locator), self._expiry()
+        address, expires = Address.of(tenant, locator), self._expiry(owner.team)
+        now = time.time()
         fields = {
             "id": locator.id("conv"),
             "object": "conversation",
-            "created_at": int(time.time()),
+            "created_at": int(now),
             "metadata": metadata,
         }
-        key = address.conversation
-        writes: list[Write] = [Put(key, address.items if items else "", data=await pack_value(fields))]
+        key, data = address.conversation, await pack_value(fields)
+        writes = [Put(key, address.items if items else "", data=data), Renew(key, expires)]
+        entry = Entry.new(address.partition, key, owner, len(data), expires, created=now)
+        transaction = Transaction(writes, [Guard(key, None)], first=[adding(entry)])
         if items:
-            writes += [
-                Put(address.items, DONE, data=await pack_value(ItemsRecord(Raw(items)))),
-                Renew(address.items, expires),
-            ]
-        writes.append(Renew(key, expires))
-        if items:
-            writes.append(Increment(key, ItemsRecord(Raw(items)).size))
-        await self._backend.apply(address.partition, Transaction(writes, [Guard(key, None)]))
+            record = ItemsRecord(Raw(items))
+            transaction += await _storing(address, owner, record, "", expires) + Transaction(
+                [Increment(key, record.size)]
+            )
+        await self._backend.apply(address.partition, transaction)
         return fields
 
     async def get(self, tenant: str, conversation_id: str) -> Conversation:
@@ -129,10 +136,11 @@ class Conversations:
         await self._retrying(conversation, attempt)
         return fields
 
-    async def append(
+    async def _append(
         self,
         conversation: Conversation,
         address: Address,
+        owner: Owner,
         items: ItemsRecord,
         commit: Callable[[Transaction], Awaitable[bool]],
         measure: Measure | None = None,
@@ -141,49 +149,87 @@ class Conversations:
 
         With `measure` the row is held to the limit on a history. It is called only when the row may be too much.
         """
-        key, expires = address.items, self._expiry()
+        key, expires = address.items, self._expiry(owner.team)
 
         async def attempt(head: Conversation) -> bool:
-            data = await pack_value(items if head.newest == conversation.newest else _without_compaction(items))
-            writes = [Put(key, DONE, head.newest, data=data), SetState(head.key, key)]
-            writes += [Renew(name, expires) for name in (key, head.key, VERSION)]
+            record = items if head.newest == conversation.newest else _without_compaction(items)
+            row = await _storing(address, owner, record, head.newest, expires)
+            writes = [SetState(head.key, key), Renew(head.key, expires), Renew(VERSION, expires)]
             is_known = bool(head.size or not head.newest)
             if measure and not (is_known and head.size + items.size <= self._settings.current.max_history):
                 writes.append(Increment(head.key, await measure(head) - head.size))
             elif is_known:
                 writes.append(Increment(head.key, items.size))
-            return await commit(Transaction(writes, [Guard(head.key, head.newest), Guard(key, None)]))
+            return await commit(row + Transaction(writes, [Guard(head.key, head.newest), Guard(key, None)]))
 
         await self._retrying(conversation, attempt)
 
     async def add_items(
-        self, conversation: Conversation, address: Address, items: ItemsRecord, measure: Measure | None = None
+        self,
+        conversation: Conversation,
+        address: Address,
+        owner: Owner,
+        items: ItemsRecord,
+        measure: Measure | None = None,
     ) -> None:
         async def commit(transaction: Transaction) -> bool:
             applied = await self._backend.apply(address.partition, transaction)
             return applied or await self._backend.sizes([(address.partition, address.items)]) != [0]
 
-        await self.append(conversation, address, items, commit, measure)
+        await self._note_participant(conversation, owner)
+        await self._append(conversation, address, owner, items, commit, measure)
 
     async def add_turn(self, conversation: Conversation, turn: NewTurn) -> None:
         async def commit(transaction: Transaction) -> bool:
-            return await self._turns.add(turn, also=transaction) is not None
+            return await self._turns.add(turn, also=transaction)
 
-        await self.append(conversation, turn.address, items_of(turn), commit)
+        await self.join(conversation, turn, commit)
+
+    async def join(
+        self, conversation: Conversation, turn: NewTurn, commit: Callable[[Transaction], Awaitable[bool]]
+    ) -> None:
+        """Adds a turn's items. `commit` applies the transaction with the turn's own, or returns False to try again."""
+        items = turn.joins or ItemsRecord(Raw(turn.input), turn.response["output"], turn.tokens)
+        await self._note_participant(conversation, turn.owner, turn.response["model"])
+        await self._append(conversation, turn.address, turn.owner, items, commit)
+
+    async def _note_participant(self, conversation: Conversation, owner: Owner, model: str = "") -> None:
+        """Lists a conversation under a user and a model that it has not had before."""
+
+        def noted(entry: Entry) -> Entry:
+            return replace(entry, users=_with(entry.users, owner.user), models=_with(entry.models, model))
+
+        partition, key = conversation.partition, conversation.key
+        if (owner.user or model) and not await self._catalog.change(partition, key, noted):
+            # It is from before there was a catalog, and has yet to be indexed.
+            size, created = len(encode(conversation.fields)), conversation.fields["created_at"]
+            step = adding(Entry.new(partition, key, owner, size, now_ms(), created=created, model=model))
+            await self._backend.apply(partition, Transaction(guards=[Guard(key, ANY)], first=[step]))
 
     async def delete_item(self, conversation: Conversation, key: str, position: int) -> None:
         """Deletes one item. A null takes its place, since its neighbours' ids count positions."""
 
         async def attempt(head: Conversation) -> bool:
             with Holding() as held:
-                transaction = await self._item_deletion(head, key, position, held)
-                return transaction is None or await self._backend.apply(head.partition, transaction)
+                if (deletion := await self._item_deletion(head, key, position, held)) is None:
+                    return True
+                transaction, growth = deletion
+                if not await self._backend.apply(head.partition, transaction):
+                    return False
+            # The row was written whole, so it no longer needs what it had in the pool.
+            with suppress(StoreError):
+                await self._catalog.change(
+                    head.partition, key, lambda entry: replace(entry, size=max(entry.size + growth, 1), is_pooled=False)
+                )
+            return True
 
         async with self._deleting[conversation.partition]:  # They would only undo one another's attempts.
             await self._retrying(conversation, attempt)
 
-    async def _item_deletion(self, head: Conversation, key: str, position: int, held: Holding) -> Transaction | None:
-        """The transaction that deletes an item, or None if that is gone already."""
+    async def _item_deletion(
+        self, head: Conversation, key: str, position: int, held: Holding
+    ) -> tuple[Transaction, int] | None:
+        """The transaction that deletes an item, and the bytes by which its row grows. None if it is gone already."""
         (version,) = await self._backend.read([(head.partition, VERSION)])
         holder = key
         while True:
@@ -194,22 +240,26 @@ class Conversations:
             holder = piece_key(key, position)
         if (index := position - items.first) >= len(items.items) or items.items[index] == DELETED_ITEM:
             return None
+        if (stored := (await self._backend.heads([(head.partition, holder)]))[0]) is None:
+            return None
         await held.grow(2 * items.size)
         writes: list[Write] = []
         if b'"compaction"' in bytes(items.items[index]):  # What it replaced counts again.
             writes.append(Increment(head.key, _UNKNOWN_SIZE))
         items.items[index] = DELETED_ITEM
         items = items._replace(tokens=0)  # What the engine counted is no longer so.
-        parent, start, expires = row.parent, 0, self._version_expiry()
+        parent, start = row.parent, 0
         while items.is_large and start + PIECE_ITEMS < len(items.items):
             piece, data = piece_key(key, start), await pack_value(items.record(start, start + PIECE_ITEMS))
-            writes += [Put(piece, DONE, parent, data=data), Renew(piece, expires)]
+            writes += [Put(piece, DONE, parent, data=data), Renew(piece, stored.expires)]
             parent, start = piece, start + PIECE_ITEMS
         writes.append(Put(holder, new_state(DONE), parent, data=await pack_value(items.record(start))))
+        growth = sum(len(write.data) for write in writes if isinstance(write, Put)) - stored.size
         log = [*_deletion_log(version), (version.state if version else "", key, position)][-_LOGGED_DELETIONS:]
-        writes += new_version(expires, await pack_value(log))
+        writes += new_version(self._version_expiry(), await pack_value(log))
         guards = [Guard(head.key, ANY), Guard(holder, row.state), Guard(VERSION, version.state if version else None)]
-        return Transaction(writes, guards, even_when_full=True)
+        first = [Reminder.of(head.partition, [key]).step] if POOLED in row.uses.split() else []
+        return Transaction(writes, guards, even_when_full=True, first=first), growth
 
     async def deleted_between(self, partition: str, old: str, new: str) -> list[tuple[str, int]] | None:
         """The row and position of each item that was deleted between two versions, or None if that is not known."""
@@ -220,30 +270,42 @@ class Conversations:
             return None
         return [(key, position) for _, key, position in log[versions.index(old) : versions.index(new)]]
 
-    async def empty_row(self, conversation: Conversation, key: str) -> None:
+    async def empty_row(self, partition: str, key: str) -> None:
         """Deletes all the items of one write, if it was made."""
-        while row := (await self._backend.read([(conversation.partition, key)]))[0]:
-            if row.state == DELETED:
-                return
-            data = await pack_value(ItemsRecord(Raw(b"[null]")))
-            writes = [Put(key, new_state(DONE), row.parent, data=data), *new_version(self._version_expiry())]
-            transaction = Transaction(writes, [Guard(key, row.state)], even_when_full=True)
-            if await self._backend.apply(conversation.partition, transaction):
-                return
+        reminder, data = Reminder.of(partition, [key]), await pack_value(ItemsRecord(Raw(b"[null]")))
+        while True:
+            rows: list[tuple[str, Row]] = []
+            with Walk(self._backend, partition, key, with_input=False) as walk:
+                async for name, row in walk:
+                    rows.append((name, replace(row, data=b"")))
+                    if whole_key(row.parent) != key:
+                        break
+            if not rows or rows[0][1].state == DELETED:
+                break
+            writes = [Put(key, new_state(DONE), rows[-1][1].parent, data=data), *(Delete(name) for name, _ in rows[1:])]
+            writes += new_version(self._version_expiry())
+            guards = [Guard(name, row.state) for name, row in rows]
+            if await self._backend.apply(partition, Transaction(writes, guards, True, [reminder.step])):
+                break
+        await self._catalog.remove(reminder)
 
     def _version_expiry(self) -> int:
-        return max(self._expiry(), self._turns.expiry())
+        """When all that is in a conversation's tree now will have expired, whichever team it is of."""
+        longest = max(
+            settings.conversation_retention or _UNTIL_DELETED for settings in self._settings.current.variants()
+        )
+        return max(expiry(longest), self._turns.last_expiry())
 
     async def delete(self, conversation: Conversation) -> None:
         """Deletes a conversation. Its responses go on without its items, which leave tombstones for as long."""
-        expires = self._turns.expiry()
+        expires = self._turns.last_expiry()
 
         async def attempt(head: Conversation) -> bool:
             # The version row was to live as long as the conversation. It is made anew, with the tombstones' expiry.
             writes: list[Write] = [Delete(head.key), Delete(VERSION)]
             guards, parents = [Guard(head.key, head.newest)], []
             with Holding() as held:
-                with Walk(self._backend, head.partition, head.newest) as walk:
+                with Walk(self._backend, head.partition, head.newest, with_input=False) as walk:
                     async for key, row in walk:
                         await held.grow(_TOMBSTONE_SIZE)
                         parents.append((key, row.parent))
@@ -252,7 +314,11 @@ class Conversations:
                 writes += new_version(expires)
                 if parents:  # The deletion of an item may have cut a row into pieces that the walk did not see.
                     guards.append(Guard(VERSION, walk.version or None))
-                applied = await self._backend.apply(head.partition, Transaction(writes, guards, even_when_full=True))
+                reminder = Reminder.of(head.partition, {head.key, *(whole_key(key) for key, _ in parents)})
+                applied = await self._backend.apply(head.partition, Transaction(writes, guards, True, [reminder.step]))
+            if applied:
+                with suppress(StoreError):  # The janitor does it when the reminder is due.
+                    await self._catalog.remove(reminder)
             return applied or await self._backend.read([(head.partition, head.key)]) == [None]
 
         await self._retrying(conversation, attempt)
@@ -269,6 +335,14 @@ def _without_compaction(items: ItemsRecord) -> ItemsRecord:
     )
 
 
-def items_of(turn: NewTurn) -> ItemsRecord:
-    """What a turn adds to its conversation."""
-    return turn.joins or ItemsRecord(Raw(turn.input), turn.response["output"], turn.tokens)
+async def _storing(address: Address, owner: Owner, items: ItemsRecord, parent: str, expires: int) -> Transaction:
+    """The transaction that writes a row of items, with its entry in the catalog and its media in the pool."""
+    key, deposit = address.items, Deposit(owner.team, address.tenant)
+    data = await pack_record(items, await deposit.add_items(bytes(items.input)), pool := deposit.pool)
+    entry = Entry.new(address.partition, key, owner, len(data), expires, is_pooled=bool(pool))
+    writes = [Put(key, DONE, parent, POOLED if pool else "", data), Renew(key, expires)]
+    return Transaction(writes, first=[adding(entry), *await deposit.steps(key)])
+
+
+def _with(names: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return (*names, short_name(name)) if name and short_name(name) not in names else names

@@ -51,7 +51,7 @@ async def retract(store: Store, address: Address, conversation: Conversation | N
 
     async def attempt() -> None:
         if conversation:
-            await store.conversations.empty_row(conversation, address.items)
+            await store.conversations.empty_row(conversation.partition, address.items)
         if await store.backend.read([(address.partition, address.response)]) != [None]:
             await store.turns.delete(address)
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from proxy.settings import LiveSettings
 from proxy.store.backend import (
     NOBODY,
-    VERSION,
     Append,
     Backend,
     Delete,
@@ -24,11 +24,13 @@ from proxy.store.backend import (
     Put,
     Renew,
     SetState,
+    Step,
     StoreError,
     Transaction,
     Write,
 )
-from proxy.store.conversations import Conversation, Conversations, items_of
+from proxy.store.catalog import Catalog, Owner, Reminder
+from proxy.store.conversations import Conversation, Conversations
 from proxy.store.presence import Presence
 from proxy.store.records import expiry, pack, pack_value, unpack, unpack_value
 from proxy.store.turns import (
@@ -39,7 +41,6 @@ from proxy.store.turns import (
     StoredTurn,
     Turns,
     new_state,
-    pack_turn,
     status_of,
     token_of,
 )
@@ -49,6 +50,8 @@ from proxy.wire.sse import EventChunk
 OUTAGE_SECONDS = 60
 """How long a running turn waits for the store to come back."""
 ENTRIES_PER_READ = 8
+_CATALOG_SECONDS = 0.2
+"""How soon after a change of status the catalog is to learn of it."""
 QUEUE = "0" * 11 + "1"
 """The holder of the leases that are on offer. To a release that has no such queue, it is a worker that was lost."""
 
@@ -73,13 +76,26 @@ class Claim:
 
     address: Address
     state: str
+    owner: Owner
+    uses: str = ""
+    """The text in its own tree that a turn from before format 3 uses, and that its deletion has to erase."""
+
+
+def _status_reminder(address: Address) -> Step:
+    return Reminder.of(address.partition, [address.response], _CATALOG_SECONDS).step
 
 
 class Jobs:
     """Stores background turns: their records, event logs, owners and leases."""
 
     def __init__(
-        self, backend: Backend, settings: LiveSettings, turns: Turns, conversations: Conversations, presence: Presence
+        self,
+        backend: Backend,
+        settings: LiveSettings,
+        turns: Turns,
+        conversations: Conversations,
+        presence: Presence,
+        catalog: Catalog,
     ) -> None:
         self.creating: set[Address] = set()
         """The turns that are being stored. Each may have its lease already."""
@@ -87,16 +103,17 @@ class Jobs:
         self._presence = presence
         self._settings = settings
         self._turns = turns
+        self._catalog = catalog
         self._conversations = conversations
 
     async def create(self, turn: NewTurn, restart: RestartRecord | None, chunk: EventChunk) -> Claim:
         """Stores a queued turn with its first events."""
-        claim, address = Claim(turn.address, new_state("queued")), turn.address
-        writes = await self._appending(address, chunk)
+        claim, address = Claim(turn.address, new_state("queued"), turn.owner), turn.address
+        writes = await self._appending(claim, chunk)
         if restart:
             writes += [
                 Put(address.restart, data=await pack_value(restart)),
-                Renew(address.restart, self._turns.expiry()),
+                Renew(address.restart, self._turns.expiry(turn.owner.team)),
             ]
         self.creating.add(address)
         try:
@@ -117,8 +134,8 @@ class Jobs:
                     await self.release(turn.address)
             raise
 
-    async def _appending(self, address: Address, chunk: EventChunk) -> list[Write]:
-        settings = self._settings.current
+    async def _appending(self, claim: Claim, chunk: EventChunk) -> list[Write]:
+        address, settings = claim.address, self._settings.current.for_tenant(claim.owner.team)
         data = await pack(b"%d\n%b" % (chunk.start, chunk.frames))
         expires = expiry(min(settings.retention, settings.event_retention))
         return [Append(address.log, chunk.end, expires, data), Publish(address.log)]
@@ -127,11 +144,13 @@ class Jobs:
         """Adds events to a turn's log, and sets the turn's status if they change it."""
         address = claim.address
         state = f"{status} {token_of(claim.state)}" if status else claim.state
-        writes = [SetState(address.response, state), *await self._appending(address, chunk)]
-        writes += [Renew(key, self._turns.expiry()) for key in (address.response, address.restart)]
+        writes = [SetState(address.response, state), *await self._appending(claim, chunk)]
+        writes += [Renew(key, self._turns.expiry(claim.owner.team)) for key in (address.response, address.restart)]
+        first = [_status_reminder(address)] if status else []
         # A write that seemed to fail may have landed, and moved the status on.
         for expected in dict.fromkeys((claim.state, state)):
-            if await self._backend.apply(address.partition, Transaction(writes, [Guard(address.response, expected)])):
+            transaction = Transaction(writes, [Guard(address.response, expected)], first=first)
+            if await self._backend.apply(address.partition, transaction):
                 claim.state = state
                 return
         raise ClaimLost
@@ -148,19 +167,17 @@ class Jobs:
         self, claim: Claim, turn: NewTurn, chunk: EventChunk, conversation: Conversation | None = None
     ) -> None:
         """Ends a turn. Its record, its terminal event and its conversation's new items are one transaction."""
-        address, expires = claim.address, self._turns.expiry()
-        packed = await pack_turn(turn, DONE, expires)
-        writes = [
-            Delete(address.restart),
-            *packed.writes,
-            Renew(VERSION, expires),
-            *await self._appending(address, chunk),
-        ]
+        address, turn, trusting = claim.address, replace(turn, owner=claim.owner), True
+        writes = [Delete(address.restart), *await self._appending(claim, chunk)]
 
         async def commit(also: Transaction) -> bool:
-            own = Transaction(writes, [Guard(address.response, claim.state)], even_when_full=True)
-            applied = await self._backend.apply(address.partition, also + own)
+            nonlocal trusting
+            stored, _ = await self._turns.pack(turn, DONE, trusting=trusting, uses=claim.uses)
+            own = Transaction(writes, [Guard(address.response, claim.state)], True, [_status_reminder(address)])
+            applied, trusting = await self._backend.apply(address.partition, also + stored + own), False
             if not applied and not await self.owns(claim):
+                if await self._backend.sizes([(address.partition, address.response)]) == [0]:
+                    await self._turns.withdraw(turn)
                 raise ClaimLost
             return applied
 
@@ -172,20 +189,24 @@ class Jobs:
             return has_joined and await commit(Transaction())
 
         if conversation:
-            await self._conversations.append(conversation, address, items_of(turn), join)
+            await self._conversations.join(conversation, turn, join)
         else:
             while not await commit(Transaction()):
                 pass  # Still ours, but a write that seemed to fail had moved its status on. `owns` has caught up.
 
     async def take_over(self, address: Address) -> tuple[Claim, StoredTurn] | None:
         """Takes an unfinished turn from its owner. Returns None if the turn is over."""
-        while (turn := await self._turns.get(address)) and status_of(turn.row) != DONE:
-            claim = Claim(address, new_state(status_of(turn.row)))
+        while (turn := await self._turns.get(address, with_input=True)) and status_of(turn.row) != DONE:
+            claim = Claim(address, new_state(status_of(turn.row)), await self._owner_of(address, turn), turn.row.uses)
             writes = [SetState(address.response, claim.state), Publish(address.claim_topic)]
             transaction = Transaction(writes, [Guard(address.response, turn.row.state)], even_when_full=True)
             if await self._backend.apply(address.partition, transaction):
                 return claim, turn
         return None
+
+    async def _owner_of(self, address: Address, turn: StoredTurn) -> Owner:
+        (entry,) = await self._catalog.get([(address.partition, address.response)])
+        return Owner(entry.team, *entry.users) if entry else self._catalog.presumed_owner(address.tenant, turn.response)
 
     async def restart_of(self, address: Address) -> RestartRecord | None:
         (row,) = await self._backend.read([(address.partition, address.restart)])

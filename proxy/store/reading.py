@@ -1,4 +1,4 @@
-"""Reads any number of rows within the request's reservation of memory."""
+"""Reads any number of rows within the request's reservation of memory. Each comes with its input made whole."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -6,6 +6,8 @@ from typing import Self
 
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Backend, Row
+from proxy.store.records import is_split
+from proxy.store.split_rows import join_rows
 
 _FIRST_PAGE = 2 * 1024 * 1024
 """An ordinary history is one page. Most walks find nothing new, so this page alone is reserved for after it is read."""
@@ -18,10 +20,18 @@ class Walk:
     """The rows from `start` towards the root or a stop, with their keys. Use it in `with`, and then in `async for`.
 
     It holds one page of rows at a time. A page also ends at a row whose state is `checkpoint`.
+    Unless it is `with_input`, a row whose input is partly in a pool comes with none.
     """
 
     def __init__(
-        self, backend: Backend, partition: str, start: str, stops: Sequence[str] = (), checkpoint: str = ""
+        self,
+        backend: Backend,
+        partition: str,
+        start: str,
+        stops: Sequence[str] = (),
+        checkpoint: str = "",
+        *,
+        with_input: bool = True,
     ) -> None:
         self.version = ""
         """The partition's version when the first page was read."""
@@ -34,16 +44,19 @@ class Walk:
         self._next = start
         self._stops = stops
         self._checkpoint = checkpoint
+        self._with_input = with_input
         self._has_begun = False
         self._rows: list[tuple[str, Row]] = []
         self._count = 0
         self._held = Holding()
+        self._joined = Holding()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._held.shrink(self._held.size)
+        self._joined.shrink(self._joined.size)
 
     def __aiter__(self) -> Self:
         return self
@@ -51,12 +64,26 @@ class Walk:
     async def __anext__(self) -> tuple[str, Row]:
         if not self._rows and self._next:
             await self._read_page()
+        if self._rows and is_split(self._rows[-1][1].data):
+            await self._join()
         if not self._rows:
             raise StopAsyncIteration
         self._count += 1
         if not self._count % _ROWS_AT_ONCE:
             await asyncio.sleep(0)
         return self._rows.pop()
+
+    async def _join(self) -> None:
+        """Joins the next row, and with it as many of those after it as make a page."""
+        self._joined.shrink(self._joined.size)
+        coming = [(self._partition, key, row) for key, row in reversed(self._rows[-_ROWS_AT_ONCE:])]
+        joined = await join_rows(self._backend, coming, self._joined, with_input=self._with_input)
+        for back, row in enumerate(joined, 1):
+            if row is None:  # It has been lost, so the walk ends before it.
+                del self._rows[: len(self._rows) - back + 1]
+                self._next, self.stop, self.is_whole = "", "", False
+                break
+            self._rows[-back] = self._rows[-back][0], row
 
     def pass_stop(self) -> None:
         """Makes a walk that has ended at a stop go on from there to the root."""
@@ -73,22 +100,26 @@ class Walk:
         rows, self._next, self.stop = found.rows, found.rest, found.stop
         if not rows and (key := found.rest):
             await self._held.resize(0)
-            row = await read_row(self._backend, self._partition, key, self._held)
+            row = await read_row(self._backend, self._partition, key, self._held, with_input=self._with_input)
             rows, self._next = ([(key, row)], row.parent) if row else ([], "")
         self._rows = rows[::-1]
         self.is_whole = bool(self.stop or (rows and not rows[-1][1].parent))
         await self._held.resize(sum(len(row.data) + _ROW_SIZE for _, row in rows))
 
 
-async def read_row(backend: Backend, partition: str, key: str, held: Holding) -> Row | None:
+async def read_row(backend: Backend, partition: str, key: str, held: Holding, *, with_input: bool = True) -> Row | None:
     """A row of any size. `held` grows by that size first."""
     (size,) = await backend.sizes([(partition, key)])
     await held.grow(size)
     (row,) = await backend.read([(partition, key)])
+    if row and is_split(row.data):
+        (row,) = await join_rows(backend, [(partition, key, row)], held, with_input=with_input)
     return row
 
 
-async def read_rows(backend: Backend, keys: Sequence[tuple[str, str]]) -> AsyncGenerator[tuple[str, str, Row]]:
+async def read_rows(
+    backend: Backend, keys: Sequence[tuple[str, str]], *, with_input: bool = True
+) -> AsyncGenerator[tuple[str, str, Row]]:
     """The partition, key and row of each of these that holds data, in order. It holds one page of them at a time."""
     with Holding() as held:
         for start in range(0, len(keys), _ROWS_AT_ONCE):
@@ -104,6 +135,11 @@ async def read_rows(backend: Backend, keys: Sequence[tuple[str, str]]) -> AsyncG
                     totals[-1] += size
             for page, total in zip(pages, totals, strict=True):
                 await held.resize(total)
-                for (partition, name), row in zip(page, await backend.read(page), strict=True):
-                    if row and row.data:
-                        yield partition, name, row
+                rows = [(*at, row) for at, row in zip(page, await backend.read(page), strict=True) if row]
+                while rows:
+                    await held.resize(total)
+                    joined = await join_rows(backend, rows, held, with_input=with_input)
+                    for (partition, name, _), row in zip(rows, joined, strict=False):
+                        if row and row.data:
+                            yield partition, name, row
+                    del rows[: len(joined)], joined

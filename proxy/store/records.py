@@ -1,28 +1,36 @@
-"""How values are stored: a byte of format version, a byte that says how the rest is packed, and then JSON."""
+"""How values are stored: a byte of format version, a byte that says how the rest is packed, and then the document."""
 
 import asyncio
 import math
-from itertools import pairwise
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 import zstandard
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from proxy.bounds.holding import Holding
 from proxy.store.backend import now_ms
 from proxy.wire.codec import Json, encode
 from proxy.wire.errors import ApiError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest that this release reads. A record has the oldest that reads it rightly, so that replicas can be mixed."""
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
-_WITH_PIECES = b"\x02"
+_WITH_PIECES, _WITH_POOL = b"\x02", b"\x03"
+_POOLED_PLAIN = b"\x03\x00"
+_ANY_SPLIT = (b"\x03\x02", b"\x03\x03")
+"""How a `SplitRecord` starts, plain and compressed. It is joined with its pieces when it is read."""
+_INPUT = b'{"input":'
+PIECE, LINK = "t", "n"
+"""The first letters of the keys in a pool."""
 _ANY_PLAIN, _ANY_ZSTD = (
     tuple(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)) for packing in (0, 1)
 )
 _COMPRESS_FROM = 4096
-_BLOCK = 64 * 1024
-_THREAD_FROM = 1024 * 1024
+_COMPRESS_PIECES_FROM = 512
+THREAD_FROM = 1024 * 1024
 _LONGEST_HEADER = 18
 NO_ITEMS = Raw(b"[]")
 
@@ -50,40 +58,69 @@ class TurnRecord(ItemsRecord):
     """Without its output, and without the fields in `shared`."""
     shared: dict[str, str] = {}
     """For each large field of the response, the key of the row that holds it."""
+    pool: str = ""
+    """The partition of those rows. Before format 3 it is the record's own."""
 
 
-class CompressedPrefix(Struct):
-    """The compressed blocks of the first `length` bytes, which a replay shares with the replay before it.
-
-    Each block is a zstd frame of its own, so the next record can reuse it and compress only what it adds.
-    """
-
-    length: int = 0
-    blocks: list[bytes] = []
-
-    def continued(self, shared: int, length: int) -> "CompressedPrefix":
-        """The prefix for a record of `length` bytes whose first `shared` bytes are the same as this one's."""
-        return CompressedPrefix(length, self.blocks[: shared // _BLOCK])
+type Parts = list[bytes | str]
+"""An array of items, in order: bytes as they are, and the keys of the pieces and links that stand for others."""
 
 
-async def pack(document: bytes, compressed_prefix: CompressedPrefix | None = None) -> bytes:
-    """A JSON document as it is stored, compressed if it is large. New blocks are added to `compressed_prefix`."""
-    if len(document) < _COMPRESS_FROM:
+class SplitRecord(Struct, array_like=True):
+    """A record whose input is partly in a pool. It is stored as MessagePack."""
+
+    pool: str
+    input: list[Any]
+    """`Parts`, which msgspec decodes but cannot check."""
+    size: int
+    """The length of the whole input."""
+    document: bytes
+    """The record with an empty input."""
+
+    def joined(self, input_parts: Iterable[bytes]) -> bytes:
+        """The record as it would be stored with this input in it."""
+        return b"".join([_POOLED_PLAIN, _INPUT, *input_parts, memoryview(self.document)[len(_INPUT) + len(NO_ITEMS) :]])
+
+
+def pack_plain(document: bytes) -> bytes:
+    return _PLAIN + document
+
+
+async def pack(document: bytes, compress_from: int = _COMPRESS_FROM) -> bytes:
+    """A document as it is stored, compressed if it is large."""
+    if len(document) < compress_from:
         return _PLAIN + document
-    compressed_prefix = compressed_prefix or CompressedPrefix()
-    known = compressed_prefix.blocks
-    cuts = [*range(len(known) * _BLOCK, compressed_prefix.length + 1, _BLOCK), len(document)]
-    parts = [memoryview(document)[start:end] for start, end in pairwise(cuts)]
-    if len(document) - cuts[0] < _THREAD_FROM:
-        *blocks, rest = _compressed(parts)
-    else:
-        *blocks, rest = await asyncio.to_thread(_compressed, parts)
-    compressed_prefix.blocks = known + blocks
-    return b"".join([_ZSTD, *known, *blocks, rest])
+    return (await pack_pieces([memoryview(document)]))[0]
 
 
-def _compressed(parts: list[memoryview]) -> list[bytes]:
-    return list(map(zstandard.ZstdCompressor(1).compress, parts))
+async def pack_pieces(pieces: list[memoryview]) -> list[bytes]:
+    return _packed(pieces) if sum(map(len, pieces)) < THREAD_FROM else await asyncio.to_thread(_packed, pieces)
+
+
+def _packed(pieces: list[memoryview]) -> list[bytes]:
+    compress = zstandard.ZstdCompressor(1).compress
+    return [_PLAIN + piece if len(piece) < _COMPRESS_PIECES_FROM else _ZSTD + compress(piece) for piece in pieces]
+
+
+async def pack_record(record: ItemsRecord, input_parts: Parts, pool: str) -> bytes:
+    """A record as it is stored, if its input was split into these parts and it has put something into `pool`."""
+    if not pool:
+        return await pack_value(record)
+    if len(input_parts) == 1:
+        return _WITH_POOL + (await pack_value(record))[1:]
+    split = SplitRecord(pool, input_parts, len(record.input), encode(replace(record, input=NO_ITEMS)))
+    data = await pack(msgspec.msgpack.encode(split), _COMPRESS_FROM // 2)
+    return _ANY_SPLIT[data[1]] + data[2:]
+
+
+def is_split(data: bytes) -> bool:
+    return data.startswith(_ANY_SPLIT)
+
+
+async def open_split(data: bytes, held: Holding) -> SplitRecord:
+    """The split record in a stored value. `held` grows by its size."""
+    document = await inflate((_PLAIN, _ZSTD)[_ANY_SPLIT.index(data[:2])] + data[2:], held)
+    return msgspec.msgpack.decode(document, type=SplitRecord)
 
 
 async def pack_value(value: object) -> bytes:
@@ -122,10 +159,12 @@ def inflated_size(data: bytes) -> int:
     return size
 
 
-async def inflate(data: bytes, held: Holding) -> bytes:
+async def inflate(data: bytes, held: Holding | None) -> bytes:
     """The JSON document in a stored value. `held` grows by its length first."""
-    await held.grow(size := inflated_size(data))
-    if size < _THREAD_FROM or not data.startswith(_ANY_ZSTD):
+    size = inflated_size(data)
+    if held:
+        await held.grow(size)
+    if size < THREAD_FROM or not data.startswith(_ANY_ZSTD):
         return unpack(data)
     return await asyncio.to_thread(_inflated, data, size)
 

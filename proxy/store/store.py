@@ -10,13 +10,16 @@ from proxy.observe.logs import log
 from proxy.settings import LiveSettings
 from proxy.settings.gateway import POSTGRES_SCHEMES
 from proxy.store.backend import Backend, StoreError
+from proxy.store.catalog import Catalog
 from proxy.store.conversations import Conversations
+from proxy.store.janitor import Janitor
 from proxy.store.jobs import Jobs
 from proxy.store.keyring import Keyring
 from proxy.store.presence import Presence
 from proxy.store.pubsub import PubSub
 from proxy.store.redis_backend import RedisBackend
 from proxy.store.sqlite_backend import SqliteBackend, database_path
+from proxy.store.storage_quota import StorageQuota
 from proxy.store.turns import Turns
 
 
@@ -41,9 +44,12 @@ class Store:
     def __init__(self, settings: LiveSettings) -> None:
         self.backend = backend = open_backend(settings.current.store)
         self.presence = Presence(backend)
-        self.turns = Turns(backend, settings)
-        self.conversations = Conversations(backend, settings, self.turns)
-        self.jobs = Jobs(backend, settings, self.turns, self.conversations, self.presence)
+        self.catalog = catalog = Catalog(backend, settings)
+        self.janitor = Janitor(backend, catalog)
+        self.quota = StorageQuota(backend, catalog, settings)
+        self.turns = Turns(backend, settings, catalog)
+        self.conversations = Conversations(backend, settings, self.turns, catalog)
+        self.jobs = Jobs(backend, settings, self.turns, self.conversations, self.presence, catalog)
         self.pubsub = PubSub(backend)
         self.keyring = Keyring(backend)
         self.checked = asyncio.Event()

@@ -1,6 +1,6 @@
-"""The rules for stored turns: one row each, holding its parent, with large fields shared within a partition."""
+"""The rules for stored turns: one row each, holding its parent, with what it has in common with others in a pool."""
 
-from hashlib import sha256
+from contextlib import suppress
 from os import urandom
 from typing import NamedTuple
 
@@ -16,33 +16,34 @@ from proxy.store.backend import (
     Backend,
     Delete,
     Guard,
+    Head,
     Increment,
     Publish,
     Put,
     Renew,
     Row,
+    StoreError,
     Transaction,
     Write,
 )
+from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding
+from proxy.store.pool import Deposit, KnownPieces, PooledPrefix, releasing
 from proxy.store.reading import read_row
 from proxy.store.records import (
     NO_ITEMS,
-    CompressedPrefix,
     ItemsRecord,
     TurnRecord,
     expiry,
     inflate,
     inflate_value,
-    pack,
-    pack_value,
+    pack_record,
 )
-from proxy.wire.codec import Json, encode
+from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError, invalid, not_found, quoted
 from proxy.wire.ids import Locator
 
 DONE, DELETED = "done", "deleted"
 _SHARE_FROM = 512
-_COPY_FROM = 4096
 _LOST = "lost"
 _RESERVE_FROM = 64 * 1024
 CHECKPOINT_KEYS = [f"k{slot:x}" for slot in range(16)]
@@ -98,11 +99,6 @@ class Address(Struct, frozen=True):
         return f"i{self.turn}"
 
     @property
-    def output(self) -> str:
-        """The key of a copy of a replay's output, so that a reference to it need not read the whole replay."""
-        return f"o{self.turn}"
-
-    @property
     def log(self) -> str:
         """The key of a background turn's event log, and the topic that says when that has grown."""
         return f"l{self.turn}"
@@ -118,7 +114,7 @@ class Address(Struct, frozen=True):
         return f"s{self.turn}"
 
 
-def status_of(row: Row) -> str:
+def status_of(row: Row | Head) -> str:
     """The status in a row's state. A token may follow it there, to tell two states with one status apart."""
     return row.state.partition(" ")[0]
 
@@ -146,24 +142,17 @@ class NewTurn(Struct):
     """A turn that is to be stored. `parent` is the key of the row that it follows."""
 
     address: Address
+    owner: Owner
     response: Json
     input: bytes
     parent: str = ""
-    parent_uses: str = ""
     tokens: int = 0
-    compressed_prefix: CompressedPrefix | None = None
-    """What is compressed already of the input, with which a record starts."""
+    pooled_prefix: PooledPrefix | None = None
+    """What the pool has already of the input, if that is a replay."""
     joins: ItemsRecord | None = None
     """What it adds to its conversation, if that is less than its input and its output."""
-
-
-class PackedTurn(Struct):
-    """A turn that has been encoded for the store. `shared` holds its large fields, by the key of each one's row."""
-
-    writes: list[Write]
-    """Writes the turn's own rows, and renews those that they use."""
-    uses: str
-    shared: dict[str, Raw]
+    started: float = 0
+    """The time that its `created_at` is rounded down from."""
 
 
 class StoredTurn(NamedTuple):
@@ -172,76 +161,95 @@ class StoredTurn(NamedTuple):
     row: Row
     response: Json
     input: bytes
-
-
-async def pack_turn(turn: NewTurn, state: str, expires: int) -> PackedTurn:
-    """Encodes a turn, and takes out the large fields that other turns of its partition may share."""
-    response, shared, texts = turn.response.copy(), {}, {}
-    output = response.pop("output")
-    response.pop("input_messages", None)  # A copy of the whole history, which a deletion could not reach.
-    for name in ("instructions", "tools", "text"):
-        if isinstance(value := response[name], Raw) and len(value) >= _SHARE_FROM:
-            shared[name] = key = f"t{sha256(value).hexdigest()[:32]}"
-            texts[key], response[name] = value, None
-    items = output if isinstance(output, Raw) else NO_ITEMS
-    record = TurnRecord(Raw(turn.input), items, turn.tokens, response=response, shared=shared)
-    address, document = turn.address, encode(record)
-    copy: list[Write] = []
-    if record.output is not NO_ITEMS and not turn.parent and len(turn.input) > max(_COPY_FROM, len(record.output)):
-        copy = [
-            Increment(address.output, 1, await pack_value(ItemsRecord(output=record.output))),
-            Renew(address.output, expires),
-        ]
-    uses = " ".join([*texts, address.output] if copy else texts)
-    row = Put(address.response, state, turn.parent, uses, await pack(document, turn.compressed_prefix))
-    return PackedTurn([row, *copy, Renew(address.response, expires)], uses, texts)
+    """Whole only if it was asked for."""
 
 
 class Turns:
     """Stores, reads and deletes turns."""
 
-    def __init__(self, backend: Backend, settings: LiveSettings) -> None:
+    def __init__(self, backend: Backend, settings: LiveSettings, catalog: Catalog) -> None:
         self._backend = backend
         self._settings = settings
+        self._catalog = catalog
+        self._known = KnownPieces()
 
-    def expiry(self) -> int:
-        """When a turn that is stored now will expire."""
-        return expiry(self._settings.current.retention)
+    def expiry(self, team: str) -> int:
+        """When a turn that a team stores now will expire."""
+        return expiry(self._settings.current.for_tenant(team).retention)
 
-    async def add(self, turn: NewTurn, state: str = DONE, also: Transaction | None = None) -> PackedTurn | None:
-        """Stores a turn, in one transaction with `also`. Returns None only if a guard of `also` failed.
+    def last_expiry(self) -> int:
+        """When a turn that is stored now will have expired, whichever team it is of."""
+        return expiry(max(settings.retention for settings in self._settings.current.variants()))
+
+    async def pack(
+        self, turn: NewTurn, state: str, *, trusting: bool = True, uses: str = ""
+    ) -> tuple[Transaction, Deposit]:
+        """The transaction that stores a turn: its entry in the catalog, what it puts into the pool, and its row.
+
+        One that is `trusting` leaves out what the pool should have already, and fails if that has gone.
+        """
+        address, response, expires = turn.address, turn.response.copy(), self.expiry(turn.owner.team)
+        deposit = Deposit(turn.owner.team, address.tenant, self._known if trusting else None)
+        output, shared = response.pop("output"), {}
+        response.pop("input_messages", None)  # A copy of the whole history, which a deletion could not reach.
+        for name in ("instructions", "tools", "text"):
+            if isinstance(value := response[name], Raw) and len(value) >= _SHARE_FROM:
+                shared[name], response[name] = deposit.add_text(memoryview(value)), None
+        if turn.parent or "conversation" in response:
+            parts = await deposit.add_items(turn.input)
+        else:
+            parts = await deposit.add_replay(turn.input, turn.pooled_prefix or PooledPrefix())
+        items, pool, key = output if isinstance(output, Raw) else NO_ITEMS, deposit.pool, address.response
+        record = TurnRecord(Raw(turn.input), items, turn.tokens, response=response, shared=shared, pool=pool)
+        data = await pack_record(record, parts, pool)
+        entry = Entry.new(
+            address.partition,
+            key,
+            turn.owner,
+            len(data),
+            expires,
+            created=turn.started or response["created_at"],
+            model=response["model"],
+            status=response["status"],
+        )
+        writes = [Put(key, state, turn.parent, uses, data), Renew(key, expires)]
+        writes += [Renew(VERSION, expires)] if turn.parent else []
+        return Transaction(writes, first=[adding(entry), *await deposit.steps(key)]), deposit
+
+    async def add(self, turn: NewTurn, state: str = DONE, also: Transaction | None = None) -> bool:
+        """Stores a turn, in one transaction with `also`. Returns False only if a guard of `also` failed.
 
         A turn that is there already, or was deleted, stays as it is.
         """
-        partition, key, expires = turn.address.partition, turn.address.response, self.expiry()
-        packed = await pack_turn(turn, state, expires)
-        # What the parent uses is in the store already, and need not be sent again.
-        present = [name for name in packed.shared if name in turn.parent_uses.split()]
+        partition, key, trusting = turn.address.partition, turn.address.response, True
+        guards = [Guard(key, None), Guard(turn.parent, ANY)] if turn.parent else [Guard(key, None)]
         while True:
-            guards = [Guard(key, None), *(Guard(name, ANY) for name in present)]
-            writes: list[Write] = [
-                Increment(name, 1, b"" if name in present else await pack(bytes(text)))
-                for name, text in packed.shared.items()
-            ]
-            writes += packed.writes
-            if turn.parent:
-                guards.append(Guard(turn.parent, ANY))
-                writes.append(Renew(VERSION, expires))
-            own = Transaction(writes, guards)
+            own, deposit = await self.pack(turn, state, trusting=trusting)
+            own = replace(own, guards=guards)
             if await self._backend.apply(partition, also + own if also else own):
-                return packed
-            row, parent = await self._backend.read([(partition, key), (partition, turn.parent or key)])
+                deposit.remember(self._known)
+                return True
+            row, parent = await self._backend.heads([(partition, key), (partition, turn.parent or key)])
             if row:
-                return packed
+                if status_of(row) == DELETED:
+                    await self.withdraw(turn)
+                return True
             if turn.parent and not parent:
                 if conversation := turn.response.get("conversation"):
                     raise not_found("conversation", conversation["id"])
                 raise previous_not_found(turn.response["previous_response_id"] or "")
-            if not present:
-                return None
-            present = []
+            if not deposit.assumes:
+                return False
+            trusting = False
 
-    async def get(self, address: Address) -> StoredTurn | None:
+    async def withdraw(self, turn: NewTurn) -> None:
+        """Erases what a Cluster has made of the first steps for a turn that was deleted before its row was written."""
+        partition, key = turn.address.partition, turn.address.response
+        await self._catalog.remove(Reminder.of(partition, [key]))
+        step = releasing(turn.owner.team, [key])
+        await self._backend.apply(step.partition, Transaction(step.writes, even_when_full=True))
+
+    async def get(self, address: Address, *, with_input: bool = False) -> StoredTurn | None:
         """A turn, in a state that no failover takes back.
 
         Only a background turn has to wait for that: any other is stored before its caller learns that it has ended.
@@ -249,7 +257,7 @@ class Turns:
         partition, key = address.partition, address.response
         while True:
             with Holding() as held:
-                row = await read_row(self._backend, partition, key, held)
+                row = await read_row(self._backend, partition, key, held, with_input=with_input)
                 turn = await self.open(partition, row) if row else None
             if not (turn and turn.response["background"]):
                 return turn
@@ -269,7 +277,7 @@ class Turns:
             if status_of(row) != DONE:
                 response["status"] = status_of(row)
             for name, key in record.shared.items():
-                if (text := await read_row(self._backend, partition, key, held)) is None:
+                if (text := await read_row(self._backend, record.pool or partition, key, held)) is None:
                     return None
                 response[name] = Raw(await inflate(text.data, held))
             size = held.size
@@ -283,16 +291,19 @@ class Turns:
         It leaves a tombstone, which keeps the parent for the turn's descendants and which no late write replaces.
         """
         partition, key = address.partition, address.response
-        expires, tombstone = self.expiry(), new_state(DELETED)
+        expires, tombstone = self.last_expiry(), new_state(DELETED)
+        reminder = Reminder.of(partition, [key])
         while True:
             with Holding() as held:
-                row = await read_row(self._backend, partition, key, held)
+                row = await read_row(self._backend, partition, key, held, with_input=False)
                 row = row and replace(row, data=b"")
             if row and status_of(row) == DELETED:
+                await self._follow_up(reminder)
                 return row.state == tombstone and row.parent != _LOST  # True only for our own write, sent twice.
             writes: list[Write] = [Delete(address.log), Delete(address.restart)]
             if row:
-                writes += [Put(key, tombstone, row.parent), *(Increment(name, -1) for name in row.uses.split())]
+                writes.append(Put(key, tombstone, row.parent))
+                writes += [Increment(name, -1) for name in row.uses.split()]  # Before format 3, a tree shares its text.
                 writes += [Publish(address.claim_topic), Publish(address.log)]
             else:
                 # It may still be streaming. Its parent is unknown, so a walk must not take this for a root.
@@ -300,5 +311,10 @@ class Turns:
                 writes += [Put(key, tombstone, _LOST), Renew(key, expires)]
             writes += new_version(expires)
             guard = Guard(key, row.state if row else None)
-            if await self._backend.apply(partition, Transaction(writes, [guard], even_when_full=True)):
+            if await self._backend.apply(partition, Transaction(writes, [guard], True, [reminder.step])):
+                await self._follow_up(reminder)
                 return row is not None
+
+    async def _follow_up(self, reminder: Reminder) -> None:
+        with suppress(StoreError):  # The deletion holds, and the janitor does the rest when the reminder is due.
+            await self._catalog.remove(reminder)

@@ -1,5 +1,7 @@
 """Everything that is decided about a turn before it runs, as one value."""
 
+import time
+
 from msgspec import Struct
 
 from proxy.bounds.memory import reserve
@@ -11,6 +13,8 @@ from proxy.history.input import InputReader, TurnInput
 from proxy.history.loaded import NO_HISTORY, LoadedHistory
 from proxy.history.loader import HistoryLoader
 from proxy.settings import LiveSettings, ModelSettings, Settings
+from proxy.store.catalog import Owner
+from proxy.store.storage_quota import StorageQuota
 from proxy.store.turns import Address, NewTurn
 from proxy.tools.registry import ToolRegistry
 from proxy.translation.rewrites import users_new_modalities
@@ -55,6 +59,11 @@ class TurnPlan(Struct, frozen=True):
     """Where the turn will be stored."""
     response: Json
     """The Response before it has any output."""
+    started: float
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.caller.account, self.caller.user_of(self.options.safety_identifier, self.options.user))
 
     def shown_messages(self, prompt: Prompt) -> list[Json]:
         """The messages of a prompt, as the caller may see them."""
@@ -62,8 +71,10 @@ class TurnPlan(Struct, frozen=True):
 
     def record(self, response: Json, tokens: int = 0) -> NewTurn:
         """The turn as it is stored, with this Response. `tokens` is how full it left the model's context."""
-        history, given = self.history, self.input
-        return NewTurn(self.address, response, given.items, history.key, history.uses, tokens, given.compressed_prefix)
+        parent, given = self.history.key, self.input
+        return NewTurn(
+            self.address, self.owner, response, given.items, parent, tokens, given.pooled_prefix, started=self.started
+        )
 
 
 class Planner:
@@ -76,6 +87,7 @@ class Planner:
         toolsets: ToolsetCache,
         registry: ToolRegistry,
         auth: UpstreamAuth,
+        storage: StorageQuota,
         settings: LiveSettings,
     ) -> None:
         self._loader = loader
@@ -83,6 +95,7 @@ class Planner:
         self._toolsets = toolsets
         self._registry = registry
         self._auth = auth
+        self._storage = storage
         self._settings = settings
 
     async def plan(
@@ -93,11 +106,12 @@ class Planner:
         history: LoadedHistory | None = None,
         locator: Locator | None = None,
         compacts: bool = False,
+        is_stored: bool = False,
     ) -> TurnPlan:
         """Admits a request, reads its history and input, and checks it.
 
         `history` is for a parent that is not in the store, and `locator` for a turn that has its id already. One
-        that `compacts` may follow a history that is over the limit.
+        that `compacts` may follow a history that is over the limit, and one that `is_stored` needs no more room.
         """
         caller, options = ticket.caller, request.options
         with ticket.cancel_scope:
@@ -109,6 +123,8 @@ class Planner:
             plan = self.assemble(caller, request, route, history, turn_input, locator)
             ticket.report.response_id = plan.response["id"]
             self._check(plan)
+            if options.store and not is_stored:
+                await self._storage.check(caller.account, turn_input.new_bytes)
             await reserve(prompt_memory(plan.options, plan.prompt.style, plan.tools, turn_input.transcript))
             # Any other turn does nothing until the engine that serves it has accepted the caller.
             if plan.tools.hosted or options.background or options.is_warm_up:
@@ -130,6 +146,7 @@ class Planner:
         request = request.with_defaults(model)
         tools = self._toolsets.parse(caller.tenant, request.tools, transcript.control_items)
         locator = locator or new_locator(history.tree)
+        started = time.time()
         return TurnPlan(
             caller=caller,
             options=request.options,
@@ -143,7 +160,8 @@ class Planner:
                 caller, request, route.model, transcript, _style(route.model, model, transcript, settings)
             ),
             address=Address.of(caller.tenant, locator),
-            response=new_response(locator.id("resp"), request, route.model, tools.echo),
+            response=new_response(locator.id("resp"), request, route.model, tools.echo, started),
+            started=started,
         )
 
     async def _load_history(self, tenant: str, options: Options) -> LoadedHistory:

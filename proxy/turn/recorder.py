@@ -36,8 +36,8 @@ class Recorder:
         plan = self._plan
         if conversation := result.conversation:
             await self._store.conversations.add_turn(conversation, result.record)
-        elif packed := await self._store.turns.add(result.record):
-            self._resources.loader.remember(plan.history, plan.input, result.record, packed)
+        elif await self._store.turns.add(result.record):
+            self._resources.loader.remember(plan.history, plan.input, result.record)
 
     async def write_failure(self, result: TurnResult, *, with_response: bool) -> asyncio.Task[None] | None:
         """Stores what there is of a failed turn. If the store is away, returns the task that adds its calls later."""
@@ -46,7 +46,7 @@ class Recorder:
             if with_response:
                 await self._write(result)
             elif conversation and calls:
-                await self._store.conversations.add_items(conversation, self._plan.address, calls)
+                await self._store.conversations.add_items(conversation, self._plan.address, self._plan.owner, calls)
         except StoreError:
             if conversation and calls:
                 return self._resources.tasks.spawn(self._add_calls_later(conversation, self._plan.address, calls))
@@ -79,5 +79,6 @@ class Recorder:
     async def _add_calls_later(self, conversation: Conversation, address: Address, calls: ItemsRecord) -> None:
         with suppress(ApiError):
             await until_stored(
-                partial(self._store.conversations.add_items, conversation, address, calls), OUTAGE_SECONDS
+                partial(self._store.conversations.add_items, conversation, address, self._plan.owner, calls),
+                OUTAGE_SECONDS,
             )

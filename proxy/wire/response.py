@@ -52,7 +52,7 @@ class Usage(Struct):
         }
 
 
-def new_response(response_id: str, request: ResponseRequest, model: str, tools: Raw) -> Json:
+def new_response(response_id: str, request: ResponseRequest, model: str, tools: Raw, now: float = 0) -> Json:
     """The Response to a request, before it has any output.
 
     The fields that may be large are encoded here, once for all the events that repeat them.
@@ -62,7 +62,7 @@ def new_response(response_id: str, request: ResponseRequest, model: str, tools: 
     response = {
         "id": response_id,
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": int(now or time.time()),
         "completed_at": None,
         "status": "queued" if options.background else "in_progress",
         "error": None,

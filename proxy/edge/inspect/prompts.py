@@ -29,7 +29,7 @@ _KNOWN_FIELDS = ("model", "tool_choice", "response_format", "reasoning_effort")
 
 async def prompt_view(gateway: Gateway, caller: Caller, address: Address) -> Json | None:
     """A turn's chat request, and how it compares with that of the turn before. None if the turn is not there."""
-    if (turn := await gateway.store.turns.get(address)) is None:
+    if (turn := await gateway.store.turns.get(address, with_input=True)) is None:
         return None
     plan = await _plan_of(gateway, caller, address, turn)
     request = await _chat_request(gateway, plan, turn)
@@ -40,7 +40,7 @@ async def prompt_view(gateway: Gateway, caller: Caller, address: Address) -> Jso
     }
     with suppress(ApiError):
         earlier = await _earlier(gateway, address.partition, turn.row.parent)
-        if earlier and (earlier_turn := await gateway.store.turns.get(earlier)):
+        if earlier and (earlier_turn := await gateway.store.turns.get(earlier, with_input=True)):
             before = await _chat_request(gateway, await _plan_of(gateway, caller, earlier, earlier_turn), earlier_turn)
             return {"request": view, "before": {"id": earlier.locator.id("resp")} | _comparison(before, request)}
     return {"request": view, "before": None}
@@ -58,7 +58,7 @@ def _comparison(before: ChatRequest, request: ChatRequest) -> Json:
 
 async def _earlier(gateway: Gateway, partition: str, parent: str) -> Address | None:
     """The nearest turn from `parent` back that has not been deleted."""
-    with Walk(gateway.store.backend, partition, parent) as walk:
+    with Walk(gateway.store.backend, partition, parent, with_input=False) as walk:
         async for key, row in walk:
             if status_of(row) != DELETED:
                 return Address.of_row(partition, key)

@@ -20,7 +20,7 @@ async def timeline(backend: Backend, address: Address) -> Json | None:
     """The steps from the root to a response, whole or not. Returns None unless the response itself is there."""
     partition = address.partition
     steps: dict[str, Json] = {}
-    shared: set[str] = set()
+    shared: set[tuple[str, str]] = set()
     with Holding() as held:
         with Walk(backend, partition, address.response) as walk:
             async for key, row in walk:
@@ -38,30 +38,30 @@ async def timeline(backend: Backend, address: Address) -> Json | None:
         owners = [
             (partition, Address.of_row(partition, key).response) for key in steps if steps[key]["kind"] == "items"
         ]
-        async with aclosing(read_rows(backend, owners)) as rows:
+        async with aclosing(read_rows(backend, owners, with_input=False)) as rows:
             async for _, key, row in rows:
                 with Holding() as row_held:
-                    owner = _turn_fields(row, await inflate_value(row.data, TurnRecord, row_held), shared)
+                    owner = _turn_fields(row, await inflate_value(row.data, TurnRecord, row_held), shared, partition)
                 await held.grow(len(owner["response"]))
                 steps[Address.of_row(partition, key).items] |= owner
-        async with aclosing(read_rows(backend, [(partition, key) for key in shared])) as rows:
+        async with aclosing(read_rows(backend, list(shared))) as rows:
             texts = {key: Raw(await inflate(row.data, held)) async for _, key, row in rows}
         size = held.size
     await reserve(2 * size)  # The view is encoded once more as it is sent.
     return {"whole": walk.is_whole, "steps": [_joined(step) for step in reversed(steps.values())], "texts": texts}
 
 
-async def _step(key: str, row: Row, partition: str, held: Holding, shared: set[str]) -> Json:
+async def _step(key: str, row: Row, partition: str, held: Holding, shared: set[tuple[str, str]]) -> Json:
     if status_of(row) == DELETED:
         return {"kind": "deleted"}
     is_turn = key == Address.of_row(partition, key).response
     record = await inflate_value(row.data, TurnRecord if is_turn else ItemsRecord, held)
     step = {"kind": "items", "input": record.input, "output": record.output}
-    return step | _turn_fields(row, record, shared) if isinstance(record, TurnRecord) else step
+    return step | _turn_fields(row, record, shared, partition) if isinstance(record, TurnRecord) else step
 
 
-def _turn_fields(row: Row, record: TurnRecord, shared: set[str]) -> Json:
-    shared.update(record.shared.values())
+def _turn_fields(row: Row, record: TurnRecord, shared: set[tuple[str, str]], partition: str) -> Json:
+    shared.update((record.pool or partition, key) for key in record.shared.values())
     response = record.response if status_of(row) == DONE else record.response | {"status": status_of(row)}
     return {"kind": "turn", "response": Raw(encode(response)), "shared": record.shared}
 

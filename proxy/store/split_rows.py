@@ -1,0 +1,75 @@
+"""Makes whole again the rows whose input is partly in a pool."""
+
+from collections.abc import Sequence
+from itertools import batched
+
+from msgspec.structs import replace
+
+from proxy.bounds.holding import Holding
+from proxy.store.backend import Backend, Row
+from proxy.store.records import LINK, NO_ITEMS, Parts, SplitRecord, inflate, is_split, open_split, unpack
+
+_PAGE = 4 * 1024 * 1024
+_PIECES_AT_ONCE = 500
+
+
+async def join_rows(
+    backend: Backend, rows: Sequence[tuple[str, str, Row]], held: Holding, *, with_input: bool = True
+) -> list[Row | None]:
+    """The first of these rows made whole, and as many after it as make a page. `held` grows by what they gain.
+
+    Each is given with its partition and key. None stands for one whose pieces have been lost.
+    """
+    with Holding() as scratch:
+        splits: list[SplitRecord | None] = []
+        size = 0
+        for _, _, row in rows:
+            split = await open_split(row.data, scratch) if is_split(row.data) else None
+            more = len(split.document) + split.size * with_input if split else 0
+            if size and size + more > _PAGE:
+                break
+            splits.append(split)
+            size += more
+        await held.grow(size)
+        await scratch.grow(size)
+        inputs = [await _listed(backend, split) if split and with_input else [bytes(NO_ITEMS)] for split in splits]
+        wanted = {
+            (split.pool, part)
+            for split, parts in zip(splits, inputs, strict=True)
+            for part in parts
+            if split and isinstance(part, str)
+        }
+        pieces = await _pieces(backend, list(wanted))
+        whole: list[Row | None] = []
+        for (partition, key, row), split, parts in zip(rows, splits, inputs, strict=False):
+            if split is None:
+                whole.append(row)
+            elif all(isinstance(part, bytes) or (split.pool, part) in pieces for part in parts):
+                data = split.joined(part if isinstance(part, bytes) else pieces[split.pool, part] for part in parts)
+                whole.append(replace(row, data=data))
+            else:
+                # A deletion may have come between the row and its pieces. What it leaves is never split.
+                (again,) = await backend.read([(partition, key)])
+                whole.append(again if again and not is_split(again.data) else None)
+        return whole
+
+
+async def _listed(backend: Backend, split: SplitRecord) -> Parts:
+    """A record's input, with the pieces of each link in the link's place. A link that has been lost stays."""
+    parts: Parts = []
+    for part in split.input:
+        found = await backend.walk(split.pool, part, ()) if isinstance(part, str) and part.startswith(LINK) else None
+        if found and found.is_whole:
+            parts += [key for _, link in reversed(found.rows) for key in unpack(link.data).decode().split()]
+        else:
+            parts.append(part)
+    return parts
+
+
+async def _pieces(backend: Backend, keys: list[tuple[str, str]]) -> dict[tuple[str, str], bytes]:
+    pieces = {}
+    for some in batched((key for key in keys if not key[1].startswith(LINK)), _PIECES_AT_ONCE, strict=False):
+        for key, row in zip(some, await backend.read(some), strict=True):
+            if row:
+                pieces[key] = await inflate(row.data, None)
+    return pieces
