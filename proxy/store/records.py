@@ -26,7 +26,8 @@ _INPUT = b'{"input":'
 PIECE, LINK = "t", "n"
 """The first letters of the keys in a pool."""
 _ANY_PLAIN, _ANY_ZSTD = (
-    tuple(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)) for packing in (0, 1)
+    (*(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)), _ANY_SPLIT[packing])
+    for packing in (0, 1)
 )
 _COMPRESS_FROM = 4096
 _COMPRESS_PIECES_FROM = 512
@@ -119,8 +120,7 @@ def is_split(data: bytes) -> bool:
 
 async def open_split(data: bytes, held: Holding) -> SplitRecord:
     """The split record in a stored value. `held` grows by its size."""
-    document = await inflate((_PLAIN, _ZSTD)[_ANY_SPLIT.index(data[:2])] + data[2:], held)
-    return msgspec.msgpack.decode(document, type=SplitRecord)
+    return msgspec.msgpack.decode(await inflate(data, held), type=SplitRecord)
 
 
 async def pack_value(value: object) -> bytes:
@@ -130,7 +130,7 @@ async def pack_value(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> bytes:
-    """The JSON document in a stored value."""
+    """The document in a stored value."""
     if data.startswith(_ANY_PLAIN):
         return data[2:]
     if data.startswith(_ANY_ZSTD):
@@ -160,7 +160,7 @@ def inflated_size(data: bytes) -> int:
 
 
 async def inflate(data: bytes, held: Holding | None) -> bytes:
-    """The JSON document in a stored value. `held` grows by its length first."""
+    """The document in a stored value. `held` grows by its length first."""
     size = inflated_size(data)
     if held:
         await held.grow(size)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.bounds.cache import Cache
-from proxy.store.records import CompressedPrefix, inflated_size, pack
+from proxy.store.records import inflated_size, pack
 from proxy.tools.registry import HOSTED_TOOLS
 from proxy.translation.transcript import Transcript
 from proxy.turn.toolsets import ToolsetCache
@@ -91,8 +91,9 @@ async def test_a_files_text_is_reserved(start_asgi_gateway, engine):
 
 @pytest.mark.parametrize("text", ["a", "x" * 300_000, incompressible_text(0, 300_000)], ids=["plain", "runs", "raw"])
 async def test_a_records_size_is_known_before_it_is_inflated(text):
-    for prefix in (None, CompressedPrefix(len(text))):
-        assert 0 <= inflated_size(await pack(text.encode(), prefix)) - len(text) <= 2
+    assert 0 <= inflated_size(data := await pack(text.encode())) - len(text) <= 2
+    if len(text) > 1:  # Before format 3, a replay had a frame for each 64 KiB.
+        assert inflated_size(data + data[2:]) == 2 * len(text)
 
 
 def wide_schema(step):
