@@ -14,7 +14,8 @@ from proxy.edge.request import Request, request_id
 from proxy.edge.response import Response, error_response
 from proxy.observe.logs import Fields, log
 from proxy.wire.caller import Caller
-from proxy.wire.errors import ApiError, internal_error
+from proxy.wire.errors import ApiError, BudgetSpent, internal_error
+from proxy.wire.rate_limits import HEADER_NAMES, rate_limit_headers
 
 type Handler = Callable[[Request, Gateway], Awaitable[Response]]
 
@@ -24,6 +25,9 @@ WEBSOCKET = "WEBSOCKET"
 _LOGGED_STATUSES = (400, 401, 403, 408, 413, 415)
 """Refusals that come before there is a turn to report. Probes and scans make too many of the other kinds."""
 _HEADS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+_EXPOSED_HEADERS = ", ".join(["x-request-id", "retry-after", "x-should-retry", *HEADER_NAMES]).encode()
+_RETRIES_EVERY_429 = b"ai-sdk"
+"""In the User-Agent of Vercel's AI SDK, which looks at nothing but the status."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +45,12 @@ class Route:
 class _Sender:
     """An ASGI `send` that adds the headers which every response has, and knows whether the response has begun."""
 
-    __slots__ = ("_gateway", "_send", "headers", "started")
+    __slots__ = ("_gateway", "_send", "caller", "headers", "started")
 
     def __init__(self, send: Send, gateway: Gateway, request_id: str) -> None:
         self.headers = [(b"x-request-id", request_id.encode())]
         self.started = False
+        self.caller: Caller | None = None
         self._send = send
         self._gateway = gateway
 
@@ -54,6 +59,9 @@ class _Sender:
             self.started = True
             if self._gateway.draining and message["type"] != "websocket.accept":
                 self.headers.append((b"connection", b"close"))  # The next connection goes to a replica that stays.
+            if self.caller and self.caller.allowances:
+                limits = rate_limit_headers(self.caller.allowances)
+                self.headers += [(name.encode(), value.encode()) for name, value in limits.items()]
             message["headers"] = [*self.headers, *message.get("headers", ())]
         return self._send(message)
 
@@ -76,7 +84,7 @@ class Endpoint:
                 sender.headers += _cors_headers(origin)
             method = scope.get("method", WEBSOCKET)
             if route := self._routes.get("GET" if method == "HEAD" else method):
-                caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
+                caller = sender.caller = await gateway.authenticator.authenticate(route.auth, scope, headers, name)
                 with _reservation(gateway, caller) as reservation:
                     reservation.may_overdraw = route.ends_work
                     if caller:  # Probes and scrapes are answered however full the worker is.
@@ -93,6 +101,8 @@ class Endpoint:
             log.exception("A request failed")
             error = internal_error()
         error.drop_frames()
+        if isinstance(error, BudgetSpent) and _RETRIES_EVERY_429 in headers.get(b"user-agent", b""):
+            error = error.without_429()
         if not error.logged and (error.limit or error.status in _LOGGED_STATUSES):
             fields = {"request_id": name, "status": error.status, "error": error.code}
             log.info(Fields("refused", fields | ({"limit": error.limit} if error.limit else {})))
@@ -126,6 +136,6 @@ def _reservation(gateway: Gateway, caller: Caller | None) -> Reservation:
 def _cors_headers(origin: bytes) -> list[tuple[bytes, bytes]]:
     return [
         (b"access-control-allow-origin", origin),
-        (b"access-control-expose-headers", b"x-request-id, retry-after"),
+        (b"access-control-expose-headers", _EXPOSED_HEADERS),
         (b"vary", b"origin"),
     ]

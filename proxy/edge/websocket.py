@@ -26,6 +26,7 @@ from proxy.turn.turn import Turn
 from proxy.wire.codec import Json, encode, parse_member
 from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
 from proxy.wire.events import Event
+from proxy.wire.rate_limits import rate_limit_headers
 from proxy.wire.request import ResponseRequest, parse_request
 
 MAX_WAITING = 64
@@ -203,6 +204,9 @@ class _Connection:
             try:
                 plan = await gateway.planner.plan(ticket, asked, history=history)
                 await Turn(gateway.resources, plan, ticket, stream).run()
+            except LimitExceeded as error:
+                error.headers |= rate_limit_headers(caller.allowances)
+                raise
             finally:
                 self._running.discard(ticket.cancel_scope)
         return ticket.lifecycle.error is None

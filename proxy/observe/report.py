@@ -30,7 +30,7 @@ class TurnReport(Struct):
     engine: str | None = None
     usage: Usage = field(default_factory=Usage)
     unreported_tokens: int = 0
-    """An estimate for work whose usage never came. It counts against a quota, and nowhere else."""
+    """An estimate for work whose usage never came. It counts against a budget, and nowhere else."""
     repairs: tuple[str, ...] = ()
     """The kind of each slip of the model's that was mended or asked again."""
     sent_at: float | None = None

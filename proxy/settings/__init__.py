@@ -12,12 +12,13 @@ from proxy.settings.gateway import (
     load_settings,
 )
 from proxy.settings.model import ModelSettings, ReasoningDisplay
-from proxy.settings.tenant import TenantSettings
+from proxy.settings.tenant import Budget, TenantSettings
 
 __all__ = [
     "DAY",
     "FILE_ONLY",
     "MIB",
+    "Budget",
     "EngineKind",
     "EngineSettings",
     "LiveSettings",

@@ -1,5 +1,7 @@
 """The settings of one tenant."""
 
+from functools import cached_property
+
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -12,16 +14,39 @@ from proxy.settings.values import Key, WebUrl
 LONGEST_RETENTION = 36500 * 24 * 60 * 60
 
 
-class TenantSettings(BaseModel):
-    """One `[tenant.NAME]` of the settings file."""
+class Budget(BaseModel):
+    """What a team, or one of its users, may use. Days and months are those of the calendar, in UTC."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    requests_per_minute: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    tokens_per_day: PositiveInt | None = None
+    tokens_per_month: PositiveInt | None = None
+
+    @property
+    def limits_days(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
+
+    @property
+    def limits_tokens(self) -> bool:
+        return bool(self.tokens_per_minute or self.limits_days)
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.requests_per_minute or self.limits_tokens)
+
+
+class TenantSettings(Budget):
+    """One `[tenant.NAME]` of the settings file. Its own budget is for all its users together."""
 
     keys: tuple[Key, ...] = Field(default=(), repr=False)
     admin_keys: tuple[Key, ...] = Field(default=(), repr=False)
     models: tuple[str, ...] | None = None
     max_turns: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = None
+    each_user: Budget = Budget()
+    user: dict[str, Budget] = {}
+    """For some users, the limits that differ from `each_user`."""
     priority: int = 0
     weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     sign_on_proxy: bool = False
@@ -29,6 +54,22 @@ class TenantSettings(BaseModel):
     retention: float | None = Field(default=None, ge=1, le=LONGEST_RETENTION)
     conversation_retention: float | None = Field(default=None, ge=1, le=LONGEST_RETENTION)
     mcp_allow: list[WebUrl] | None = None
+
+    @cached_property
+    def has_budgets(self) -> bool:
+        """Whether the team or any of its users has one."""
+        return any(budget.has_limits for budget in (self, self.each_user, *self.user.values()))
+
+    @cached_property
+    def least_token_limit(self) -> int:
+        """Of all that the team and its users have, or 0 if they have none."""
+        budgets = (self, self.each_user, *self.user.values())
+        limits = (n for each in budgets for n in (each.tokens_per_minute, each.tokens_per_day, each.tokens_per_month))
+        return min(filter(None, limits), default=0)
+
+    def budget_of(self, user: str) -> Budget:
+        own = self.user.get(user)
+        return self.each_user.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.each_user
 
     def overrides(self) -> dict[str, object]:
         """Those of the gateway's own settings that this tenant has another value for."""

@@ -83,13 +83,14 @@ async def add_usage(backend: Backend, batch: Batch) -> None:
         keys.update((key, _without_user(key), _tally_key(key)))
     while _state((rows := await _read(backend, keys))[receipt]) != str(batch.number):
         kept = [count if _keeps_user(count, rows) else replace(count, user=None) for count in counts]
+        turns = [count for count in kept if count.turns]
         notes: list[Write] = [Put(receipt, str(batch.number)), _keep_note(receipt)]
-        for key, new_rows in Counter(_tally_key(key) for key in map(_key, kept) if not rows[key]).items():
+        for key, new_rows in Counter(_tally_key(key) for key in map(_key, turns) if not rows[key]).items():
             notes += Increment(key, new_rows), _keep_note(key)
         charges = [(count.tenant, count.user or "", count.day, count.uncharged) for count in kept if count.uncharged]
         first = quota.late_charges(charges, f"{batch.writer}.{batch.number}")
         transaction = Transaction(notes, _unchanged([receipt, *erasures], rows), even_when_full=True, first=first)
-        if await backend.apply(_PARTITION, transaction + _adding(kept, rows)):
+        if await backend.apply(_PARTITION, transaction + _adding(turns, rows)):
             return
 
 
@@ -178,7 +179,7 @@ def _keeps_user(count: Count, rows: dict[str, Row | None]) -> bool:
         return False
     erased_at = max(int(_state(rows[_erasure_key(count.tenant, user)]) or 0) for user in (count.user, None))
     tally = rows[_tally_key(key := _key(count))]
-    return count.began >= erased_at and bool(rows[key] or not tally or tally.number < MOST_ROWS_A_DAY)
+    return count.began > erased_at and bool(rows[key] or not tally or tally.number < MOST_ROWS_A_DAY)
 
 
 def _key(usage: UsageRow) -> str:

@@ -1,20 +1,23 @@
-"""Admission, quota and reporting: the one context in which any work for an engine runs."""
+"""Admission, budgets, usage and reporting: the one context in which any work for an engine runs."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self
 
 from proxy.engines.chat_client import ChatClient, Terms
 from proxy.engines.router import ModelRoute, Router
 from proxy.observe.report import TurnReport
-from proxy.store.quota import Hold
+from proxy.store.usage import Count
+from proxy.turn.budget_rules import Stage
+from proxy.turn.budgets import Draw
 from proxy.turn.cancel_scope import CancelScope
 from proxy.turn.in_flight import too_many_turns
 from proxy.turn.limits import Limits
 from proxy.turn.state import Lifecycle, State
 from proxy.turn.tenant_turns import TurnSemaphore
 from proxy.wire.caller import Caller
-from proxy.wire.errors import ApiError, Cancelled, LimitExceeded, internal_error, invalid, quoted
+from proxy.wire.errors import ApiError, BudgetSpent, Cancelled, LimitExceeded, internal_error, invalid, quoted
 from proxy.wire.request import Options
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 BACKGROUND = "background"
 """The transport whose turns are queued. They meet the limits when they start, and not when they are admitted."""
 _CHARGE_SECONDS = 0.25
+_WORKED_ON = (State.COMPLETED, State.INCOMPLETE, State.CANCELLED)
 
 
 class Admission:
@@ -45,7 +49,8 @@ class Admission:
         try:
             limits.in_flight.check_open()
             limits.in_flight.check_room(caller)
-            await limits.quota.check(caller)
+            if caller.policy and caller.policy.has_budgets:
+                await limits.budgets.admit(caller, caller.user, Stage.LOOK)
             if (semaphore := limits.tenant_turns.semaphore(caller.name)) and await semaphore.is_full():
                 raise too_many_turns(semaphore.limit)
         except ApiError as error:
@@ -61,17 +66,20 @@ class Admission:
 class Ticket:
     """The context of one turn, compaction, token count or passthrough request: `async with`, and then `admit`.
 
-    However the block ends, the ticket charges the tenant's quota, frees its place, and writes one log line with its
-    metrics. A block that raises has failed, and one that returns has completed, unless it set a final state itself.
+    However the block ends, the ticket charges the budgets, counts the usage, frees its place, and writes one log line
+    with its metrics. A block that raises has failed, and one that returns has completed, unless it set a final state.
     """
 
     __slots__ = (
-        "_hold",
+        "_draw",
         "_is_counted",
         "_is_settled",
         "_limits",
+        "_may_be_turn",
+        "_route",
         "_router",
         "_semaphore",
+        "_user",
         "caller",
         "cancel_scope",
         "lifecycle",
@@ -88,7 +96,11 @@ class Ticket:
         self._router = router
         self._is_counted = self._is_settled = False
         self._semaphore: TurnSemaphore | None = None
-        self._hold: Hold | None = None
+        self._draw: Draw | None = None
+        self._route: ModelRoute | None = None
+        self._user = ""
+        self._may_be_turn = False
+        """It has been settled with no sign of output, so how it ends tells whether it was a turn."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -101,8 +113,11 @@ class Ticket:
             else:
                 lifecycle.fail(_as_api_error(failure))
         try:
-            await self.settle()
+            # A turn that ends well has settled itself. What returns without having done so only counted tokens.
+            await self.settle(is_turn=failure is not None)
         finally:
+            if self._may_be_turn and lifecycle.state in _WORKED_ON:
+                self._usage().turns += 1
             if self._is_counted:
                 self._limits.in_flight.remove_turn(self.caller)
             self._limits.in_flight.untrack(self.cancel_scope)
@@ -111,19 +126,22 @@ class Ticket:
     async def admit(self, model: str, priority: object, user: str = "") -> ModelRoute:
         """Checks every limit, takes a place in the worker, and returns the route to the model's engines.
 
-        A background turn takes no place until `try_to_start`.
+        A background turn takes no place until `try_to_start`. `user` is the person whom the work counts against.
         """
-        caller, limits = self.caller, self._limits
+        caller, limits, self._user = self.caller, self._limits, user
+        has_budgets = caller.policy is not None and caller.policy.has_budgets
         try:
             limits.in_flight.check_open()
             limits.in_flight.track(self.cancel_scope)
             _check_priority(caller, priority)
             if self.report.transport != BACKGROUND:
                 self._count()
-                await limits.quota.check(caller)
-                limits.quota.note_start(caller, self)
+                if has_budgets:
+                    self._draw = await limits.budgets.admit(caller, user, Stage.RUN)
                 await self._acquire()
-            route = await self._router.route(caller, model)
+            elif has_budgets and not self.report.response_id:  # One that has an id was admitted by another worker.
+                await limits.budgets.admit(caller, user, Stage.QUEUE)
+            route = self._route = await self._router.route(caller, model)
         except ApiError:
             self.note_model(model)
             raise
@@ -149,28 +167,28 @@ class Ticket:
 
         Returns False if it has to wait, and raises if it may no longer run. `least_tokens` estimates its cost.
         """
-        caller, limits, holds = self.caller, self._limits, None
+        caller, limits = self.caller, self._limits
         caller.policy = limits.current_policy(caller)
         if not self._router.allows(caller, route.model):
             message = f"The model {quoted(route.model)} was withdrawn from this key while this response was queued."
             raise ApiError(404, "model_not_found", message, param="model")
-        if caller.tokens_per_minute and not (holds := await limits.quota.room_for_queued(caller)):
-            return False
         try:
+            if caller.policy and caller.policy.has_budgets:
+                self._draw = await limits.budgets.dequeue(caller, self._user, least_tokens())
             self._count()
             await self._acquire()
+        except BudgetSpent as error:
+            raise error.without_429() from None
         except LimitExceeded:
             await self._step_back()
             return False
-        if holds:
-            self._hold = await limits.quota.hold(caller, least_tokens(), holds)
-            if not self._hold:
-                await self._step_back()
-                return False
         caller.policy = limits.current_policy(caller)  # The settings may have changed while the store was asked.
         return True
 
     async def _step_back(self) -> None:
+        draw, self._draw = self._draw, None
+        if draw:
+            self._limits.budgets.charge(draw, 0)
         if self._is_counted:
             self._is_counted = False
             self._limits.in_flight.note_answered(self.caller)
@@ -190,20 +208,46 @@ class Ticket:
         terms = Terms(options.prompt_cache_key or options.conversation, options.is_flex, refusable=not has_begun)
         return ChatClient(self._router, route, self.report, flush, terms)
 
-    async def settle(self) -> None:
-        """Charges the tokens used and frees the tenant's place, once.
+    async def settle(self, *, is_turn: bool = True) -> None:
+        """Charges and counts the tokens used, and frees the tenant's place, once.
 
-        A stream calls this before it ends, so that the client's next request finds both done.
+        A stream calls this before it ends, so that the client's next request finds all that done.
         """
         if self._is_settled or not self._is_counted:
             return
         self._is_settled, report = True, self.report
         self._limits.in_flight.note_answered(self.caller)
         tokens = report.usage.input + report.usage.output + report.unreported_tokens
-        charging = self._limits.quota.charge(self.caller, self, tokens, self._hold)
+        if is_turn and (tokens > report.unreported_tokens or report.first_token_at):
+            count = self._usage()
+            count.turns += 1
+            count.input_tokens += report.usage.input
+            count.cached_tokens += report.usage.cached
+            count.output_tokens += report.usage.output
+        else:
+            count, self._may_be_turn = None, is_turn and report.sent_at is not None
+        draw, charging = self._draw, None
+        if draw:
+            charging = self._limits.budgets.charge(draw, tokens, lambda: self._charge_later(tokens))
+        if tokens and self.caller.name and not (draw and draw.by_day):  # A budget that is added later finds them.
+            (count or self._usage()).uncharged += tokens
         await self._release()
         if charging:  # A slow store is not waited for, and the write goes on without us.
             await asyncio.wait([charging], timeout=_CHARGE_SECONDS)
+
+    def _charge_later(self, tokens: int) -> None:
+        self._usage().uncharged += tokens
+
+    def _usage(self) -> Count:
+        """The worker's count for this work's tenant, user and model."""
+        usage, account, route = self._limits.usage, self.caller.account, self._route
+        if route and route.listed:
+            model = route.model
+        elif len(served := self._router.fleet.models()) == 1:  # Its engine takes any name.
+            model = next(iter(served))
+        else:
+            model = usage.unlisted_model(account, route.model if route else "")
+        return usage.row(account, self._user, model, time.time() - (time.perf_counter() - self.report.started))
 
 
 def _check_priority(caller: Caller, priority: object) -> None:

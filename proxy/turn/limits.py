@@ -1,12 +1,12 @@
-"""All that work is held to: the worker's room, and each tenant's keys, turns and tokens."""
+"""All that work is held to: the worker's room, and each tenant's keys, turns and budgets."""
 
 from proxy.settings import LiveSettings, Settings, TenantSettings
 from proxy.store.presence import BEAT_SECONDS
 from proxy.store.store import Store
 from proxy.tasks import TaskPool
+from proxy.turn.budgets import Budgets
 from proxy.turn.in_flight import InFlight
 from proxy.turn.tenant_turns import TenantTurns
-from proxy.turn.token_quota import TokenQuota
 from proxy.turn.usage_counter import FLUSH_SECONDS, UsageCounter
 from proxy.wire.caller import Caller, key_digest
 from proxy.wire.errors import unauthorized
@@ -19,7 +19,7 @@ class Limits:
         self.in_flight = InFlight(settings)
         self.tenant_turns = TenantTurns(store, tasks, settings)
         self.usage = UsageCounter(store.backend)
-        self.quota = TokenQuota(store.backend, tasks)
+        self.budgets = Budgets(store.backend, tasks)
         self._tasks = tasks
         settings.subscribe(self._load)
 
@@ -29,6 +29,7 @@ class Limits:
 
     async def aclose(self) -> None:
         """Stores what has been counted."""
+        await self.budgets.aclose()
         await self.usage.aclose()
 
     def _load(self, settings: Settings) -> None:

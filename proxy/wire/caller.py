@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from proxy.settings import TenantSettings
+from proxy.wire.rate_limits import Allowance
 
 type Headers = Sequence[tuple[bytes, bytes]]
 
@@ -34,6 +35,8 @@ class Caller(Struct):
     """Of the keys that it presented, so that queued work can be checked again. They are never stored whole."""
     user: str = ""
     """The person that a sign-on proxy has named."""
+    allowances: Sequence[Allowance] = ()
+    """How its budgets stand, for the headers of its reply."""
 
     def user_of(self, safety_identifier: object, user: object) -> str:
         """The person behind a request with these two fields, or nothing."""
@@ -46,8 +49,8 @@ class Caller(Struct):
 
     @property
     def tokens_per_minute(self) -> int:
-        """Its tenant's allowance, or 0 if its tokens are not limited."""
-        return (self.policy.tokens_per_minute or 0) if self.policy else 0
+        """The least of its team's limits on tokens, or 0 if there is none. With one, unreported work is estimated."""
+        return self.policy.least_token_limit if self.policy else 0
 
     @property
     def default_priority(self) -> int:

@@ -1,6 +1,6 @@
 """The one error type. It carries the status that it deserves, so the edge renders every failure the same way."""
 
-from typing import Any
+from typing import Any, Self, override
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -53,6 +53,24 @@ class LimitExceeded(ApiError):
     ) -> None:
         super().__init__(status, code, message, retry_after=retry_after)
         self.limit = limit
+
+
+class BudgetSpent(LimitExceeded):
+    """A refusal that lasts until a day or a month has ended, in the form that tells clients not to try again."""
+
+    def __init__(self, limit: str, message: str, resets_at: float) -> None:
+        super().__init__(limit, message, retry_after=0, code="insufficient_quota")
+        self.headers = {"x-should-retry": "false"}
+        self.resets_at = resets_at
+
+    @override
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"type": "insufficient_quota"}
+
+    def without_429(self) -> Self:
+        """Makes it a 402, for where any 429 would be taken for a passing rate limit."""
+        self.status = 402
+        return self
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:

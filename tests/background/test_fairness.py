@@ -38,7 +38,7 @@ async def tried_again(gateway, times=5):
 
     def wrap(_, read):
         async def counted(keys):
-            looks.extend(key for _, key in keys if key == "hold")
+            looks.extend(key for _, key in keys if key == "g")
             return await read(keys)
 
         return counted

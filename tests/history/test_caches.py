@@ -37,7 +37,8 @@ async def test_one_large_write_is_read_twice_however_many_pages_it_fills(start_a
     gateway, asked = await start_asgi_gateway(), [incompressible_text(step, 1000) for step in range(200)]
     response = await gateway.create(input=list(map(user, asked)))
     traffic = record_store_traffic(gateway)
-    assert (await texts_listed(gateway, response, 10), traffic["rows"]) == (asked, 2)
+    assert await texts_listed(gateway, response, 10) == asked
+    assert traffic["bytes"] < 2.2 * len("".join(asked))
 
 
 async def test_a_running_turn_is_read_once_for_all_its_pages_and_again_once_it_has_an_output(

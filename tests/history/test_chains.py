@@ -29,7 +29,7 @@ async def test_storage_is_linear_with_a_fork_at_every_turn(start_asgi_gateway, s
             link = after(await gateway.create(input=incompressible_text(f"{half} {step}", 1000), **echoed, **link))
         sizes.append(raw_store.size(store_url))
     assert sizes[1] - sizes[0] < min(sizes[0], 80 * 2500)
-    assert raw_store.copies(store_url, echoed["instructions"]) == 2  # The first fork is a tree of its own.
+    assert raw_store.copies(store_url, echoed["instructions"]) == 1
 
 
 async def test_a_conversations_storage_is_linear_too(start_asgi_gateway, store_url):

@@ -9,7 +9,7 @@ from redis import Redis
 
 from proxy.store.backend import Put, Renew, Transaction, now_ms
 from proxy.store.records import FORMAT_VERSION
-from tests.store.write_sample import LONG_INPUT, SECRET
+from tests.store.write_sample import LONG_INPUT, PICTURE, SECRET
 from tests.support import raw_store
 from tests.support.client import after, function_output, text_of, user
 from tests.support.polling import wait_until_finished
@@ -22,6 +22,8 @@ def into_sqlite(url, sample, expires):
         for table in ("rows", "logs"):
             for record in (record | {"expires": expires} for record in sample[table]):
                 db.execute(f"INSERT INTO {table} ({','.join(record)}) VALUES (:{',:'.join(record)})", record)
+        for member in sample.get("members", ()):
+            db.execute("INSERT INTO members VALUES (:tree, :key, :member)", member)
         db.executemany("INSERT INTO leases VALUES (?, 0)", [(name,) for name in sample["leases"]])
 
 
@@ -32,6 +34,8 @@ def into_redis(url, sample, expires):
             redis.hset(f"rg:{{{row['tree']}}}:{row['key']}", mapping=fields | {"e": expires})
         for entry in sample["logs"]:
             redis.xadd(f"rg:{{{entry['tree']}}}:{entry['key']}", {"d": entry["data"]}, f"{entry['reach']}-0")
+        for member in sample.get("members", ()):
+            redis.zadd(f"rg:{{{member['tree']}}}:{member['key']}", {member["member"]: 0})
         redis.zadd("rg:{leases}", dict.fromkeys(sample["leases"], 0))
 
 
@@ -81,6 +85,19 @@ async def test_its_rows_in_pieces_keep_their_items_and_ids(stored_sample, start_
     assert set(engine.said[0][1].split()) == {"More.", *map(str, range(40))} - {"35"}
 
 
+@pytest.mark.parametrize("stored_sample", range(3, FORMAT_VERSION + 1), indirect=True)
+async def test_its_pooled_items_are_whole_until_their_last_row_goes(stored_sample, start_asgi_gateway, store_url):
+    gateway, pooled = await start_asgi_gateway(), stored_sample["pooled"]
+    response, conversation = f"/v1/responses/{pooled['response']}", f"/v1/conversations/{pooled['conversation']}"
+    listed = (await gateway.ok("GET", f"{response}/input_items?order=asc"))["data"]
+    assert [item["content"][0].get("text", PICTURE) for item in listed] == [
+        item["content"] if isinstance(item["content"], str) else PICTURE for item in pooled["input"]
+    ]
+    await gateway.ok("DELETE", response)
+    assert (raw_store.copies(store_url, "Replayed 2."), raw_store.copies(store_url, "Replayed 3.")) == (1, 0)
+    assert PICTURE in (await gateway.get(f"{conversation}/items")).text
+
+
 async def test_its_logs_are_streamed_and_its_orphans_restarted(stored_sample, start_asgi_gateway, engine):
     gateway = await start_asgi_gateway()
     assert await gateway.all_events(stream_path(stored_sample["events"][0]["response"])) == stored_sample["events"]
@@ -98,7 +115,7 @@ async def test_the_compaction_items_that_clients_hold_still_open(stored_sample, 
 async def test_a_record_from_a_later_release_is_an_error_that_says_so(start_asgi_gateway, backend, store_url):
     gateway = await start_asgi_gateway()
     response = await gateway.create(input="a")
-    ((tree, key),) = raw_store.contents(store_url)
+    ((tree, key),) = [place for place in raw_store.contents(store_url) if "." in place[0]]
     later = bytes([FORMAT_VERSION + 1, 0]) + b"{}"
     await backend.apply(tree, Transaction([Put(key, "done", "", "", later), Renew(key, now_ms() + 60_000)]))
     assert (await gateway.refused(500, input="b", **after(response)))["code"] == "unknown_record_format"

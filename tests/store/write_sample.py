@@ -21,6 +21,7 @@ from tests.support.streams import wait_until_logged
 
 SECRET = "the operator's secret in the sample"
 LONG_INPUT = "Long enough for several frames. " * 5000
+PICTURE = "data:image/png;base64," + "iVBORw0KGgo" * 400
 
 
 async def compact(gateway, engine, summary):
@@ -49,6 +50,12 @@ async def fill(gateway, with_secret, engine):
     engine.will(Answer(["Referred to."]))
     replay = await gateway.create(input=LONG_INPUT)
 
+    asked = [user(f"Replayed {number}. " * 200) for number in range(4)]
+    asked[1] = user([{"type": "input_image", "image_url": PICTURE}])
+    for end in (3, 4):
+        longer = await gateway.create(input=asked[:end], user="ada")
+    pictured = await Conversation.start(gateway, asked[1])
+
     own = await compact(with_secret, engine, "Operator's summary.")
     engine.will(Answer([threading.Event()]))
     await wait_until_logged(
@@ -57,6 +64,7 @@ async def fill(gateway, with_secret, engine):
     return {
         "responses": [root, leaf],
         "replay": replay,
+        "pooled": {"response": longer["id"], "input": asked, "conversation": pictured.id},
         "erased": erased["id"],
         "conversation": talk.fields,
         "items": await talk.items(),
@@ -78,6 +86,7 @@ def dump(url):
             "schema_version": db.execute("PRAGMA user_version").fetchone()[0],
             "rows": records("SELECT tree, key, state, parent, uses, number, data FROM rows"),
             "logs": records("SELECT tree, key, reach, data FROM logs ORDER BY reach"),
+            "members": list(map(dict, db.execute("SELECT tree, key, member FROM members"))),
             "leases": [name for (name,) in db.execute("SELECT name FROM leases")],
         }
 

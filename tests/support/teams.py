@@ -1,6 +1,7 @@
 """Gateways whose teams have limits, and what their store says of them."""
 
 from proxy import Settings, create_app
+from proxy.settings import Budget
 from proxy.store import quota, turn_counts
 from tests.support.client import KEY, OTHER_KEY
 from tests.support.processes import until
@@ -24,10 +25,12 @@ async def serve_teams(serve_app, engine, store_url, tenant, **settings):
 
 async def tokens_charged(gateway):
     """The tokens that count against `team` now."""
+    budget = Budget(tokens_per_minute=1)
+    uses = await quota.read_use(gateway.store.backend, "team", {quota.TEAM: budget}, quota.clock())
     least, most = 0, 2**24
     while least < most:
         middle = (least + most + 1) // 2
-        is_reached = await quota.seconds_to_wait(gateway.store.backend, "team", middle)
+        is_reached = await quota.seconds_to_wait(gateway.store.backend, "team", quota.TEAM, uses[quota.TEAM], middle)
         least, most = (middle, most) if is_reached else (least, middle - 1)
     return least
 

@@ -19,7 +19,7 @@ _LONGEST_MODEL = 1024
 
 
 class FormBody:
-    """A multipart body, of which only the `model` field is read or changed."""
+    """A multipart body, of which only the model and the user are read, and only the model is changed."""
 
     priority = None
     streams = has_tools = hides_usage = False
@@ -38,6 +38,10 @@ class FormBody:
             raise invalid("model", "The form must have exactly one 'model' field.")
         self.model = names.pop() if names else ""
         self._names_model = bool(fields)
+        self.user = caller.user_of(self._text(b"safety_identifier"), self._text(b"user"))
+
+    def _text(self, name: bytes) -> str:
+        return next((b"".join(part.content).decode(errors="replace") for part in self._parts if part.name == name), "")
 
     @classmethod
     async def read(cls, body: bytes, content_type: bytes, caller: Caller) -> Self:
@@ -97,9 +101,11 @@ class JsonBody:
         self.has_tools = "tools" in members
         options = self._member("stream_options")
         self._stream_options = options if isinstance(options, dict) else {}
-        # A named tenant's tokens are counted, whether or not its client asks for the count.
-        wanted = usage_on_request and self.streams and bool(caller.name)
-        self.hides_usage = wanted and not self._stream_options.get("include_usage")
+        # Tokens are counted, whether or not the client asks for the count.
+        self.hides_usage = usage_on_request and self.streams and not self._stream_options.get("include_usage")
+        metadata = self._member("metadata") if path.startswith("/v1/messages") else None
+        named = metadata.get("user_id") if isinstance(metadata, dict) else None  # Anthropic's place for it.
+        self.user = caller.user_of(self._member("safety_identifier"), self._member("user") or named)
 
     def _member(self, name: str) -> Any:
         return parse_member(self._members, name)

@@ -96,10 +96,14 @@ class _Relay:
             async with self._ticket as ticket:
                 with self._request.cancel_on_disconnect(ticket.cancel_scope), ticket.cancel_scope:
                     last = await self._relay(body)
+                await self._settle()
         except ApiError as error:
             await self._fail(error)
         else:
             await self._writer.write(last, last=True)
+
+    async def _settle(self) -> None:
+        await self._ticket.settle(is_turn=not ROUTES[self._path].is_free)
 
     def _note_usage(self, *, is_whole: bool, unseen: int = 0) -> None:
         """Reports the engine's counts, and an estimate of those that it did not give."""
@@ -141,7 +145,7 @@ class _Relay:
     async def _relay(self, body: bytes) -> bytes:
         """Returns the last piece of the reply, which is sent once the tokens are charged."""
         asked, report = await self._parse(body), self._ticket.report
-        route = await self._ticket.admit(asked.model, asked.priority)
+        route = await self._ticket.admit(asked.model, asked.priority, asked.user)
         self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage, estimating=bool(report.caller.tokens_per_minute))
         if isinstance(asked, FormBody):
             self._prompt_tokens = partial(estimates.audio_tokens, len(body))
@@ -206,6 +210,9 @@ class _Relay:
         self._meter.count_json(whole)
         if self._writer.started:  # The engine did not stream, and heartbeats have promised that it would.
             return b"data: %b\n\n" % b" ".join(whole.splitlines())
+        self._note_usage(is_whole=True)
+        await self._finish_booking()
+        await self._settle()  # So that the headers tell what this request has left of its budgets.
         await self._start(response, whole)
         return whole
 
@@ -234,7 +241,7 @@ class _Relay:
                     if meter.has_ended:  # The client may send its next request as soon as it has read this.
                         self._note_usage(is_whole=True)
                         await self._finish_booking()
-                        await self._ticket.settle()
+                        await self._settle()
                     await writer.write(data)
                 begun = not self._is_sse or meter.events > _OPENING_EVENTS
                 if begun and self._booking:
