@@ -24,6 +24,7 @@ from bench.footprint import footprint
 from bench.peers import PEERS, SMG
 from bench.process import Failure
 from bench.replicas import replicas
+from bench.storage import storage
 
 T = TypeVar("T")
 SUITES: dict[str, Mapping[str, object]] = {
@@ -31,6 +32,7 @@ SUITES: dict[str, Mapping[str, object]] = {
     "features": workloads.FEATURES,
     "footprint": {},
     "replicas": {},
+    "storage": {},
     "width": features.FEATURES,
     "affinity": {},
     "fleet": {},
@@ -84,6 +86,8 @@ async def run(arguments: argparse.Namespace) -> None:
         await footprint(runs, seed)
     if "replicas" in arguments.names:
         await replicas(runs, seed)
+    if "storage" in arguments.names:
+        await storage(seed)
     if wide := chosen("width", features.FEATURES):
         await width.width(wide, runs, seed)
     if "affinity" in arguments.names:

@@ -45,7 +45,6 @@ UNFINISHED = ("queued", "in_progress")
 ENTRY_OVERHEAD = 1280
 """About what an entry, its indexes and the key of its row take in Redis."""
 _DUE = "due"
-_REMOVED = "removed"
 _TIME_DIGITS, _DUE_DIGITS = 14, 12
 _LONGEST_NAME = 256
 _AT_ONCE = 100
@@ -208,8 +207,9 @@ def _removing(entry: Entry) -> list[Write]:
     ]
 
 
-def _entry(row: Row | None) -> Entry | None:
-    return unpack_value(row.data, Entry) if row and row.state != _REMOVED else None
+def entry_in(row: Row | None) -> Entry | None:
+    """The entry in a row of the catalog. One that was removed lately has no data, and its position for a state."""
+    return unpack_value(row.data, Entry) if row and row.data else None
 
 
 class Catalog:
@@ -226,12 +226,12 @@ class Catalog:
 
     async def get(self, rows: Sequence[tuple[str, str]]) -> list[Entry | None]:
         """The entry of the row at each (partition, key)."""
-        return list(map(_entry, await self._backend.read([(shard_of(partition), key) for partition, key in rows])))
+        return list(map(entry_in, await self._backend.read([(shard_of(partition), key) for partition, key in rows])))
 
     async def position_of(self, tree: str, key: str) -> str | None:
         """Where a row comes in a listing. That is known for a while after its deletion, so that paging can go on."""
         (row,) = await self._backend.read([(shard_of(tree), key)])
-        return entry.position if (entry := _entry(row)) else row.data.decode() if row else None
+        return entry.position if (entry := entry_in(row)) else row.state if row else None
 
     async def find(self, wanted: Filter, after: str | None = None) -> AsyncGenerator[list[Entry]]:
         """The entries that a filter admits, newest first, from the position `after` on. They come a few at a time.
@@ -247,9 +247,9 @@ class Catalog:
         while below:
             # Any of the indexes has all that is wanted. The one that reaches furthest back has the least else.
             below, members = min([await self._page(index, above, below) for index in indexes], key=_reach)
-            for some in batched(members, _AT_ONCE, strict=False):
+            for some in batched(members, _AT_ONCE):
                 rows = await self._backend.read([(shard, member[_TIME_DIGITS:]) for member, shard in some])
-                yield [entry for entry in map(_entry, rows) if entry and wanted.admits(entry)]
+                yield [entry for entry in map(entry_in, rows) if entry and wanted.admits(entry)]
 
     async def _page(self, index: str, above: str, below: str) -> tuple[str, list[tuple[str, str]]]:
         """The member at which a page of an index ends, if more may follow, and its members with their shards."""
@@ -277,7 +277,7 @@ class Catalog:
 
     async def follow_up(self, shard: str, members: Sequence[str], revise: Revise, *, keep_places: bool = False) -> None:
         """Revises the entries that are named by members of the index of due rows, and takes those members out."""
-        for some in batched(members, _AT_ONCE, strict=False):
+        for some in batched(members, _AT_ONCE):
             done: list[Write] = [RemoveMember(member, [_DUE]) for member in some]
             await self._revise(shard, {member[_DUE_DIGITS:] for member in some}, revise, done, keep_places=keep_places)
 
@@ -303,7 +303,7 @@ class Catalog:
         places = [(shard, key) for key in keys]
         kept_until = now_ms() + int(1000 * min(_CURSOR_SECONDS, self._settings.current.retention))
         while True:
-            entries = [entry for entry in map(_entry, await self._backend.read(places)) if entry]
+            entries = [entry for entry in map(entry_in, await self._backend.read(places)) if entry]
             writes, guards, erases = list(also), [], False
             released: dict[str, list[str]] = {}
             for old, new in zip(entries, await revise(entries), strict=True):
@@ -314,7 +314,7 @@ class Catalog:
                 if new:
                     writes += _writing(replace(new, revision=old.revision + 1))
                 elif keep_places and old.key[0] != "i":
-                    writes += [Put(old.key, _REMOVED, data=old.position.encode()), Renew(old.key, kept_until)]
+                    writes += [Put(old.key, old.position), Renew(old.key, kept_until)]
                 if not new or (old.is_pooled and not new.is_pooled):
                     released.setdefault(old.team, []).append(old.key)
                 erases = erases or not new or len(new.users) < len(old.users)

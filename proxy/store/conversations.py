@@ -29,7 +29,7 @@ from proxy.store.backend import (
     Write,
     now_ms,
 )
-from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding, short_name
+from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding, entry_in, shard_of, short_name
 from proxy.store.item_rows import DELETED_ITEM, PIECE_ITEMS, RowItems, piece_key, whole_key
 from proxy.store.pool import POOLED, Deposit
 from proxy.store.reading import Walk, read_row
@@ -61,6 +61,7 @@ class Conversation(NamedTuple):
     fields: Json
     size: int = 0
     """At least the bytes of its items in force, since a compaction or a deletion does not lower it. 0 if not known."""
+    entry: Entry | None = None
 
 
 class Conversations:
@@ -110,9 +111,11 @@ class Conversations:
         if locator := locate(conversation_id, "conv"):
             address = Address.of(tenant, locator)
             partition, key = address.partition, address.conversation
-            (row,) = await self._backend.read([(partition, key)])
+            row, listed = await self._backend.read([(partition, key), (shard_of(partition), key)])
             if row:
-                return Conversation(partition, key, row.state, unpack_value(row.data, Json), row.number)
+                return Conversation(
+                    partition, key, row.state, unpack_value(row.data, Json), row.number, entry_in(listed)
+                )
         raise not_found("conversation", conversation_id)
 
     async def _retrying(self, conversation: Conversation, attempt: Callable[[Conversation], Awaitable[bool]]) -> None:
@@ -199,8 +202,8 @@ class Conversations:
         def noted(entry: Entry) -> Entry:
             return replace(entry, users=_with(entry.users, owner.user), models=_with(entry.models, model))
 
-        partition, key = conversation.partition, conversation.key
-        if (owner.user or model) and not await self._catalog.change(partition, key, noted):
+        partition, key, known = conversation.partition, conversation.key, conversation.entry
+        if not (known and noted(known) == known) and not await self._catalog.change(partition, key, noted):
             # It is from before there was a catalog, and has yet to be indexed.
             size, created = len(encode(conversation.fields)), conversation.fields["created_at"]
             step = adding(Entry.new(partition, key, owner, size, now_ms(), created=created, model=model))

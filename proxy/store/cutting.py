@@ -5,13 +5,14 @@ replica cuts a replay in the same places, and a change to one item changes only 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
 _PIECE = 2048
 """The mean size of a piece that is made of small items."""
 _FULL_PIECE = 8 * _PIECE
+_FULL_GROUP = 64
 _MEDIA_FROM = 2048
 _MEDIA = re.compile(rb'"(?:image_url|file_data|data|url)"\s*:\s*"')
 _ITEM_END = re.compile(rb'\}(?=\s*,\s*\{\s*")')  # Within a text, that last quote would be escaped.
@@ -32,6 +33,15 @@ def replay_cuts(items: bytes, start: int = 0) -> Iterator[int]:
         yield from (media_start, media_end)
         start = media_end
     yield from _cuts_between_items(items, start, _item_ends(items, start, len(items)))
+
+
+def groups(keys: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Cuts a list of digests into runs of about sixteen. As with items, each decides for itself whether it ends one."""
+    start = 0
+    for end, key in enumerate(keys, 1):
+        if end == len(keys) or end - start == _FULL_GROUP or (end - start > 1 and key.endswith("0")):
+            yield keys[start:end]
+            start = end
 
 
 def _item_ends(items: bytes, start: int, end: int) -> Iterator[int]:

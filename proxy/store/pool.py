@@ -1,8 +1,9 @@
 """A team's pool, which keeps once what its rows have in common: instructions, tools, media and replayed items.
 
 Each is a *piece*, named by a digest of the tenant and its bytes, so that tenants share nothing. A *link* lists the
-pieces that a replay adds to the link before it, so a replay of any length is one key. Each row that uses the pool has a
-*holder* there. The store counts what uses each piece and link, and removes it with the last holder that leads to it.
+pieces that a replay adds to the link before it, so a replay of any length is one key. A long list is first cut into *groups*,
+which are shared in their turn. Each row that uses the pool has a *holder* there. The store counts what uses each of
+these, and removes it with the last holder that leads to it.
 """
 
 import asyncio
@@ -14,13 +15,14 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from proxy.store.backend import ANY, Guard, Release, Share, Step, Write
-from proxy.store.cutting import media_spans, replay_cuts
-from proxy.store.records import LINK, PIECE, THREAD_FROM, Parts, pack_pieces, pack_plain
+from proxy.store.cutting import groups, media_spans, replay_cuts
+from proxy.store.records import GROUP, LINK, PIECE, THREAD_FROM, Parts, pack_pieces, pack_plain
 from proxy.wire.caller import tenant_digest
 
 POOLED = "pool"
 """Among the `uses` of a conversation's row, it says that the row's holder is still needed."""
 _SPLIT_FROM = 4096
+_MOST_LISTED = 16
 _MOST_KNOWN = 8192
 
 
@@ -46,7 +48,7 @@ class PooledPrefix(Struct):
 
 
 class KnownPieces(LRUCache[str, None]):
-    """The pieces that this worker has stored lately. A write only checks that those are still there."""
+    """The keys that this worker has put into pools lately. A write only checks that those are still there."""
 
     def __init__(self) -> None:
         super().__init__(_MOST_KNOWN)
@@ -60,8 +62,8 @@ class Deposit:
         self._salt = tenant.encode()
         self._known = known
         self._pieces: dict[str, memoryview] = {}
-        self._links: list[Write] = []
-        self._assumed: list[str] = []
+        self._lists: dict[str, Share] = {}
+        self._assumed: set[str] = set()
         self._held: list[str] = []
 
     @property
@@ -104,18 +106,22 @@ class Deposit:
         if len(items) < _SPLIT_FROM:
             return [items]
         link, start = (prefix.link, prefix.length) if self._known is not None else ("", 0)
-        self._assumed += [link] if link else []
         is_large = len(items) - start >= THREAD_FROM
         keys, end = await asyncio.to_thread(self._cut, items, start) if is_large else self._cut(items, start)
+        while len(keys) > _MOST_LISTED:
+            keys = [self._list(GROUP, group) for group in groups(keys)]
         if keys:
-            listed = " ".join(keys)
-            uses = f"{link} {listed}"
-            key = LINK + sha256(uses.encode()).hexdigest()[:32]
-            self._links.append(Share(key, link, uses, pack_plain(listed.encode())))
-            link = key
+            link = self._list(LINK, keys, link)
         prefix.link, prefix.length = link, end
         self._held += [link] if link else []
         return [link, items[end:]] if link else [items]
+
+    def _list(self, kind: str, keys: Sequence[str], parent: str = "") -> str:
+        listed = " ".join(keys)
+        uses = f"{parent} {listed}"
+        key = kind + sha256(uses.encode()).hexdigest()[:32]
+        self._lists[key] = Share(key, parent, uses, pack_plain(listed.encode()))
+        return key
 
     def _cut(self, items: bytes, start: int) -> tuple[list[str], int]:
         cuts, view = [start, *replay_cuts(items, start)], memoryview(items)
@@ -125,15 +131,25 @@ class Deposit:
         """What has to be made before the row is written. Making it again, or for another try at the row, is safe."""
         if not self._held:
             return ()
-        known = self._known or ()
-        self._assumed += [key for key in self._pieces if key in known]
-        new = {key: data for key, data in self._pieces.items() if key not in known}
+        needed, new = list(self._held), dict[str, memoryview]()
+        lists: set[str] = set()
+        while needed:  # From the holder down, so that what is known stands for all that is under it.
+            if (key := needed.pop()) in (self._known or ()):
+                self._assumed.add(key)
+            elif key in self._pieces:
+                new[key] = self._pieces[key]
+            elif key not in self._lists:
+                self._assumed.add(key)
+            elif key not in lists:
+                lists.add(key)
+                needed += self._lists[key].uses.split()
         packed = await pack_pieces(list(new.values())) if new else []
         writes: list[Write] = [Share(key, data=data) for key, data in zip(new, packed, strict=True)]
-        writes += [*self._links, Share(_holder(row_key), uses=" ".join(self._held))]
+        writes += [write for key, write in self._lists.items() if key in lists]
+        writes.append(Share(_holder(row_key), uses=" ".join(self._held)))
         return [Step(self.pool, writes, [Guard(key, ANY) for key in self._assumed])]
 
     def remember(self, known: KnownPieces) -> None:
-        """Notes that its pieces have been stored."""
-        for key in self._pieces:
+        """Notes that it has been made."""
+        for key in (*self._pieces, *self._lists)[-_MOST_KNOWN // 4 :]:
             known[key] = None

@@ -77,7 +77,7 @@ class Walk:
         """Joins the next row, and with it as many of those after it as make a page."""
         self._joined.shrink(self._joined.size)
         coming = [(self._partition, key, row) for key, row in reversed(self._rows[-_ROWS_AT_ONCE:])]
-        joined = await join_rows(self._backend, coming, self._joined, with_input=self._with_input)
+        joined = await join_rows(self._backend, coming, self._joined, _PAGE, with_input=self._with_input)
         for back, row in enumerate(joined, 1):
             if row is None:  # It has been lost, so the walk ends before it.
                 del self._rows[: len(self._rows) - back + 1]
@@ -113,7 +113,7 @@ async def read_row(backend: Backend, partition: str, key: str, held: Holding, *,
     await held.grow(size)
     (row,) = await backend.read([(partition, key)])
     if row and is_split(row.data):
-        (row,) = await join_rows(backend, [(partition, key, row)], held, with_input=with_input)
+        (row,) = await join_rows(backend, [(partition, key, row)], held, _PAGE, with_input=with_input)
     return row
 
 
@@ -138,7 +138,7 @@ async def read_rows(
                 rows = [(*at, row) for at, row in zip(page, await backend.read(page), strict=True) if row]
                 while rows:
                     await held.resize(total)
-                    joined = await join_rows(backend, rows, held, with_input=with_input)
+                    joined = await join_rows(backend, rows, held, _PAGE, with_input=with_input)
                     for (partition, name, _), row in zip(rows, joined, strict=False):
                         if row and row.data:
                             yield partition, name, row

@@ -23,7 +23,7 @@ _POOLED_PLAIN = b"\x03\x00"
 _ANY_SPLIT = (b"\x03\x02", b"\x03\x03")
 """How a `SplitRecord` starts, plain and compressed. It is joined with its pieces when it is read."""
 _INPUT = b'{"input":'
-PIECE, LINK = "t", "n"
+PIECE, GROUP, LINK = "t", "g", "n"
 """The first letters of the keys in a pool."""
 _ANY_PLAIN, _ANY_ZSTD = (
     (*(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)), _ANY_SPLIT[packing])

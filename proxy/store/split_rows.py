@@ -1,22 +1,21 @@
 """Makes whole again the rows whose input is partly in a pool."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import batched
 
 from msgspec.structs import replace
 
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Backend, Row
-from proxy.store.records import LINK, NO_ITEMS, Parts, SplitRecord, inflate, is_split, open_split, unpack
+from proxy.store.records import GROUP, LINK, NO_ITEMS, PIECE, Parts, SplitRecord, inflate, is_split, open_split, unpack
 
-_PAGE = 4 * 1024 * 1024
 _PIECES_AT_ONCE = 500
 
 
 async def join_rows(
-    backend: Backend, rows: Sequence[tuple[str, str, Row]], held: Holding, *, with_input: bool = True
+    backend: Backend, rows: Sequence[tuple[str, str, Row]], held: Holding, page: int, *, with_input: bool = True
 ) -> list[Row | None]:
-    """The first of these rows made whole, and as many after it as make a page. `held` grows by what they gain.
+    """The first of these rows made whole, and as many after it as make `page` bytes. `held` grows by what they gain.
 
     Each is given with its partition and key. None stands for one whose pieces have been lost.
     """
@@ -26,20 +25,15 @@ async def join_rows(
         for _, _, row in rows:
             split = await open_split(row.data, scratch) if is_split(row.data) else None
             more = len(split.document) + split.size * with_input if split else 0
-            if size and size + more > _PAGE:
+            if size and size + more > page:
                 break
             splits.append(split)
             size += more
         await held.grow(size)
         await scratch.grow(size)
         inputs = [await _listed(backend, split) if split and with_input else [bytes(NO_ITEMS)] for split in splits]
-        wanted = {
-            (split.pool, part)
-            for split, parts in zip(splits, inputs, strict=True)
-            for part in parts
-            if split and isinstance(part, str)
-        }
-        pieces = await _pieces(backend, list(wanted))
+        wanted = [_places(split.pool, parts, PIECE) for split, parts in zip(splits, inputs, strict=True) if split]
+        pieces = await _read(backend, set().union(*wanted))
         whole: list[Row | None] = []
         for (partition, key, row), split, parts in zip(rows, splits, inputs, strict=False):
             if split is None:
@@ -55,7 +49,7 @@ async def join_rows(
 
 
 async def _listed(backend: Backend, split: SplitRecord) -> Parts:
-    """A record's input, with the pieces of each link in the link's place. A link that has been lost stays."""
+    """A record's input, with the keys of pieces in place of its links. A link or group that has been lost stays."""
     parts: Parts = []
     for part in split.input:
         found = await backend.walk(split.pool, part, ()) if isinstance(part, str) and part.startswith(LINK) else None
@@ -63,13 +57,21 @@ async def _listed(backend: Backend, split: SplitRecord) -> Parts:
             parts += [key for _, link in reversed(found.rows) for key in unpack(link.data).decode().split()]
         else:
             parts.append(part)
+    while groups := await _read(backend, _places(split.pool, parts, GROUP)):
+        lists = {key: data.decode().split() for (_, key), data in groups.items()}
+        parts = [key for part in parts for key in (lists.get(part, [part]) if isinstance(part, str) else [part])]
     return parts
 
 
-async def _pieces(backend: Backend, keys: list[tuple[str, str]]) -> dict[tuple[str, str], bytes]:
-    pieces = {}
-    for some in batched((key for key in keys if not key[1].startswith(LINK)), _PIECES_AT_ONCE, strict=False):
+def _places(pool: str, parts: Parts, kind: str) -> set[tuple[str, str]]:
+    return {(pool, part) for part in parts if isinstance(part, str) and part.startswith(kind)}
+
+
+async def _read(backend: Backend, keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], bytes]:
+    """The documents at those of these keys that are there."""
+    documents = {}
+    for some in batched(keys, _PIECES_AT_ONCE):
         for key, row in zip(some, await backend.read(some), strict=True):
             if row:
-                pieces[key] = await inflate(row.data, None)
-    return pieces
+                documents[key] = await inflate(row.data, None)
+    return documents
