@@ -21,7 +21,7 @@ MOST_WAITING = 20_000
 MOST_UNLISTED_MODELS = 16
 _BATCH_ROWS = 100
 _CLOSE_SECONDS = 5
-_RETRY_SECONDS = 0.25
+_CLOSE_PAUSES = (0, 0.25, 0.5)
 
 
 class UsageCounter:
@@ -77,13 +77,14 @@ class UsageCounter:
             self._batch = self._batch._replace(counts=())
 
     async def aclose(self) -> None:
-        """Flushes, and gives a store that is away a few seconds to come back."""
-        try:
+        """Flushes, and gives a store that is away a moment to come back."""
+        with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                while self._waiting or self._batch.counts:
+                for pause in _CLOSE_PAUSES:
+                    await asyncio.sleep(pause)
                     await self.flush()
-                    if self._batch.counts:
-                        await asyncio.sleep(_RETRY_SECONDS)
-        except TimeoutError:
+                    if not (self._batch.counts or self._waiting):
+                        break
+        if self._batch.counts or self._waiting:
             turns = sum(count.turns for count in (*self._batch.counts, *self._waiting.values()))
             log.error("The usage of %d turns may be lost: the store did not take it before the shutdown", turns)

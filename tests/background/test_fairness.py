@@ -23,7 +23,7 @@ THOUSAND = {"prompt_tokens": 10, "completion_tokens": 990}
 
 
 @pytest.fixture
-def serve(serve_app, engine, store_url, monkeypatch):
+def serve(store_url, serve_app, engine, monkeypatch):
     monkeypatch.setattr(queue, "RETRY_SECONDS", 0.02)
     return partial(serve_teams, serve_app, engine, store_url)
 

@@ -135,9 +135,10 @@ async def test_an_engine_that_lists_no_model_gives_few_rows(serve_app, start_eng
     assert (len(rows), rows[None, "m0"][0], rows[None, "other"][0]) == (MOST_UNLISTED_MODELS + 1, 2, 3)
 
 
-async def test_a_replica_that_is_stopped_loses_nothing(start_gateway, store_url):
+async def test_a_replica_that_is_stopped_loses_nothing(store_url, start_gateway):
     gateway = start_gateway(*TENANT_FLAGS, store=store_url)
     await gateway.create(input="a", user="ada", store=False)
-    gateway.server.stop()
+    gateway.server.process.terminate()
+    gateway.server.process.wait()
     async with contextlib.aclosing(open_backend(store_url)) as backend:
         assert [(row.tenant, row.user, row.turns) async for row in read_usage(backend)] == [("team", "ada", 1)]

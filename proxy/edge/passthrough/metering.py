@@ -46,6 +46,7 @@ class UsageMeter:
         """The event at which a client stops reading has come."""
         self.calls_tool = False
         self._hide = hide_usage_chunk
+        self._hid_last = False
         self._estimating = estimating
         self._characters = self._audio_bytes = 0
         self._lines = LineSplitter()
@@ -94,12 +95,16 @@ class UsageMeter:
         self.calls_tool = self.calls_tool or any(b'"tool_' in line and _ENDS_IN_CALL.search(line) for line in lines)
         if self._estimating:
             self._characters += sum(map(estimates.written_characters, lines))
-        kept = [line for line in lines if b'_tokens"' not in line or self._passes(line)]
+        kept = [line for line in lines if not (self._hid_last or b'_tokens"' in line) or self._passes(line)]
         return b"\n".join([*kept, b""])
 
     def _passes(self, line: bytes) -> bool:
+        if self._hid_last and not line.strip():  # It ends the hidden event.
+            self._hid_last = False
+            return False
         carrier = self._count(line.removeprefix(b"data:"))
-        return not (self._hide and carrier and carrier.choices == [])
+        self._hid_last = bool(self._hide and carrier and carrier.choices == [])
+        return not self._hid_last
 
     def rest(self) -> bytes:
         return self._lines.rest()

@@ -32,7 +32,8 @@ async def test_a_stream_passes_through_unchanged(gateway, engine):
     engine.will(Answer(["a\u2028", b": ping\n\n"]))
     reply = await gateway.post("/v1/chat/completions", json=CHAT)
     assert reply.content.endswith(sse({"content": "a\u2028"}) + b": ping\n\n" + sse({}, "stop") + b"data: [DONE]\n\n")
-    assert (engine.last, reply.headers["content-type"]) == (CHAT, "text/event-stream")
+    asked_for_usage = {"stream_options": {"include_usage": True}}
+    assert (engine.last, reply.headers["content-type"]) == (CHAT | asked_for_usage, "text/event-stream")
 
 
 async def test_a_passed_stream_that_breaks_ends_in_an_error(gateway, engine):
