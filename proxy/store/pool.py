@@ -1,9 +1,9 @@
 """A team's pool, which keeps once what its rows have in common: instructions, tools, media and replayed items.
 
 Each is a *piece*, named by a digest of the tenant and its bytes, so that tenants share nothing. A *link* lists the
-pieces that a replay adds to the link before it, so a replay of any length is one key. A long list is first cut into *groups*,
-which are shared in their turn. Each row that uses the pool has a *holder* there. The store counts what uses each of
-these, and removes it with the last holder that leads to it.
+pieces that a replay adds to the link before it, so a replay of any length is one key. A long list is first cut into
+*groups*, which are shared in their turn. Each row that uses the pool has a *holder* there. The store counts what uses
+each of these, and removes it with the last holder that leads to it.
 """
 
 import asyncio
