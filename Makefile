@@ -6,7 +6,7 @@ PYTEST = -m pytest --quiet --numprocesses 2 --dist loadfile $(addprefix --ignore
 
 export PATH := $(PATH):$(CURDIR)/.cache/redis/bin
 
-.PHONY: run demo test test-clients test-engines lint bench soak redis
+.PHONY: run demo test test-clients test-engines lint bench soak redis postgres
 
 run: .venv/installed
 	$(BIN)/responses-gateway $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -14,7 +14,7 @@ run: .venv/installed
 demo: .venv/installed-demo
 	$(BIN)/python -m demo
 
-test: redis
+test: redis postgres
 ifdef COVERAGE
 	$(BIN)/coverage erase
 	$(BIN)/coverage run $(PYTEST)
@@ -39,11 +39,14 @@ lint: .venv/installed-dev
 bench: redis
 	$(BIN)/python -m bench $(ARGS)
 
-soak: redis
+soak: redis postgres
 	$(BIN)/python -m soak $(ARGS)
 
 redis: .venv/installed-dev
 	@$(BIN)/python -m tests.support.redis_program
+
+postgres: .venv/installed-dev
+	@$(BIN)/python -m tests.support.postgres_program
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Python 3.15 or newer is needed: make PYTHON=python3.15")'

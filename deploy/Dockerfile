@@ -6,7 +6,7 @@ WORKDIR /src
 COPY LICENSE README.md constraints.txt pyproject.toml ./
 COPY proxy proxy
 RUN python -m venv --without-pip /opt/gateway \
-    && python -m pip --python /opt/gateway/bin/python install --no-cache-dir --constraint constraints.txt '.[tracing]'
+    && python -m pip --python /opt/gateway/bin/python install --no-cache-dir --constraint constraints.txt '.[all]'
 
 FROM base
 COPY --from=build /opt/gateway /opt/gateway

@@ -19,6 +19,7 @@ from tests.support.certificates import Certificate
 from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, Client, client_of
 from tests.support.engine import ScriptedEngine
 from tests.support.mcp_server import RecordingMcpServer
+from tests.support.postgres import VOLATILE, PostgresServer
 from tests.support.processes import GatewayServer, RedisServer, until
 
 
@@ -113,6 +114,20 @@ def volatile_redis(tmp_path):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    """The PostgreSQL server on which tests get their databases. It never waits for the disk."""
+    with PostgresServer(*VOLATILE) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(shared_postgres):
+    """The URL of this test's own PostgreSQL database."""
+    yield (url := shared_postgres.new_database())
+    shared_postgres.drop_database(url)
+
+
 @pytest.fixture
 def sqlite_url(tmp_path):
     """The URL of this test's own SQLite store."""
@@ -126,9 +141,13 @@ def store_kind(request):
 
 
 @pytest.fixture
-def store_url(request, store_kind, sqlite_url):
+def store_url(request, store_kind):
     """The URL of this test's own store, of each kind in turn."""
-    return request.getfixturevalue("volatile_redis").url if store_kind == "redis" else sqlite_url
+    return (
+        request.getfixturevalue("volatile_redis").url
+        if store_kind == "redis"
+        else request.getfixturevalue(f"{store_kind}_url")
+    )
 
 
 # Gateways in processes of their own

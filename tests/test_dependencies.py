@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = {
     canonicalize_name(Requirement(line).name)
-    for line in (*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["tracing"])
+    for lines in (PROJECT["dependencies"], *map(PROJECT["optional-dependencies"].get, ("postgres", "tracing")))
+    for line in lines
 }
 
 

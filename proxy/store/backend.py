@@ -6,9 +6,10 @@ conversations or tenants, and never looks inside `data`.
 
 import time
 from collections.abc import AsyncIterator, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.wire.errors import ApiError
 
@@ -53,7 +54,7 @@ class Guard(Struct, gc=False, array_like=True):
 
 
 class Write(Struct, gc=False, tag=True, array_like=True):
-    """One change that a transaction makes. The Redis script knows each kind by the name of its class."""
+    """One change that a transaction makes. The Lua and the SQL know each kind by the name of its class."""
 
     key: str
 
@@ -128,6 +129,19 @@ class Append(Write):
 
 class Publish(Write):
     """Wakes the subscribers of a topic, on every replica. The key is the topic."""
+
+
+def without_data(writes: Sequence[Write], blobs: list[bytes]) -> list[Any]:
+    """Binary data cannot go into JSON. It moves to `blobs`, and its position there, from 1, takes its place."""
+    bare: list[Any] = list(writes)
+    for index, write in enumerate(bare):
+        if isinstance(write, _WITH_DATA):
+            blobs.append(write.data)
+            bare[index] = replace(write, data=len(blobs))
+    return bare
+
+
+_WITH_DATA = (Put, Increment, Share, Append)
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -260,7 +274,7 @@ class Backend(Protocol):
         """Follows parents to the root, or to a row in `stops`, which is not returned.
 
         It ends early after a row whose state is `checkpoint`, or whose data brings the total to `max_bytes`. It also
-        ends before a row whose data is longer than `max_row`.
+        ends before a row whose data is longer than `max_row`. The rows' numbers may be left out.
         """
 
     async def apply(self, partition: str, transaction: Transaction) -> bool:
@@ -274,6 +288,9 @@ class Backend(Protocol):
 
     async def read_log(self, partition: str, key: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         """Up to `limit` entries of a log whose end is past `after`, each with its end. Every replica has them."""
+
+    async def log_expiry(self, partition: str, key: str) -> int | None:
+        """About when a log expires, or None if there is none."""
 
     def subscribe(self) -> AsyncIterator[str | None]:
         """Yields each topic that is published, on any replica. It first yields None, once listening has begun."""
@@ -292,6 +309,9 @@ class Backend(Protocol):
 
     async def list_leases(self, holder: str, limit: int) -> list[str]:
         """The names of up to `limit` of the leases that `count_leases` counts for a holder."""
+
+    async def read_leases(self) -> dict[str, int]:
+        """Every lease, as the number that `FIRST_HOLDER` describes."""
 
     async def usage(self) -> StoreUsage: ...
 

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from hashlib import sha1
 from typing import Any
 
-from msgspec.structs import replace
 from redis import exceptions
 from redis.asyncio import RedisCluster
 
@@ -17,21 +16,18 @@ from proxy.store.backend import (
     NEVER,
     NOBODY,
     Ancestry,
-    Append,
     Guard,
     Head,
-    Increment,
     Key,
     Kind,
-    Put,
     Row,
-    Share,
     StoreError,
     StoreUsage,
     Transaction,
-    Write,
     holder_name,
     holder_number,
+    now_ms,
+    without_data,
 )
 from proxy.store.redis_client import Deployment
 from proxy.store.redis_pipeline import COMMAND_TIMEOUT, FAILURES, Command
@@ -41,7 +37,6 @@ from proxy.store.redis_writer import RedisWriter, WriteFailed
 from proxy.wire.codec import encode
 
 _FIELDS = ("s", "d", "p", "u", "n")
-_WITH_DATA = (Put, Increment, Share, Append)
 _FAILOVER_PAUSE = 0.1
 _SCAN_COUNT = 500
 _KINDS: dict[bytes, Kind] = {b"hash": "row", b"stream": "log", b"zset": "index"}
@@ -146,10 +141,10 @@ class RedisBackend:
                 if not (made or step.optional):
                     return False
             first = ()
-        blobs: list[bytes] = []
-        steps = [(_prefix(s.partition), s.guards, _without_data(s.writes, blobs), s.optional) for s in first]
-        script_input = encode([transaction.guards, _without_data(transaction.writes, blobs), even_when_full, steps])
-        return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs)))
+        blobs = [b""]  # The first argument is the transaction itself.
+        steps = [(_prefix(s.partition), s.guards, without_data(s.writes, blobs), s.optional) for s in first]
+        script_input = encode([transaction.guards, without_data(transaction.writes, blobs), even_when_full, steps])
+        return bool(await self._call("apply", self._writer.run(APPLY, _prefix(partition), script_input, *blobs[1:])))
 
     async def is_settled(self, partition: str, key: str, state: str) -> bool:
         # Even a transaction without writes is answered only once the replicas have all that came before it.
@@ -167,6 +162,10 @@ class RedisBackend:
                 break
             await asyncio.sleep(_FAILOVER_PAUSE)
         return [(int(entry_id[:-2]), fields[b"d"]) for entry_id, fields in entries]
+
+    async def log_expiry(self, partition: str, key: str) -> int | None:
+        (left,) = await self._read_all([("PTTL", _prefix(partition) + key)])
+        return now_ms() + left if left > 0 else None
 
     async def subscribe(self) -> AsyncIterator[str | None]:
         try:
@@ -197,6 +196,10 @@ class RedisBackend:
         names = await self._call("lease", self._evaluate(READ_LEASES, _LEASES, _score(holder), limit))
         return [name.decode() for name in names]
 
+    async def read_leases(self) -> dict[str, int]:
+        leases = await self._call("lease", self.client.zrange(_LEASES, 0, -1, withscores=True))
+        return {name.decode(): int(score) for name, score in leases}
+
     async def info(self, *sections: str) -> list[dict[str, Any]]:
         """INFO from each primary."""
 
@@ -221,16 +224,6 @@ class RedisBackend:
             watcher.cancel()
         await asyncio.gather(self._reader.aclose(), self._writer.aclose(), *self._watchers, return_exceptions=True)
         await self._deployment.aclose()
-
-
-def _without_data(writes: Sequence[Write], blobs: list[bytes]) -> list[Any]:
-    """Binary data cannot go into JSON. It moves to `blobs`, and the index of its argument takes its place."""
-    bare: list[Any] = list(writes)
-    for index, write in enumerate(bare):
-        if isinstance(write, _WITH_DATA):
-            blobs.append(write.data)
-            bare[index] = replace(write, data=len(blobs) + 1)
-    return bare
 
 
 def _store_error(cause: Exception, *, in_doubt: bool = False) -> StoreError:

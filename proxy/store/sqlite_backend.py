@@ -234,6 +234,11 @@ class SqliteBackend:
         values = (partition, key, after, now_ms(), limit)
         return await self._call("read_log", self._reader, lambda db: db.execute(query, values).fetchall())
 
+    async def log_expiry(self, partition: str, key: str) -> int | None:
+        query, values = f"SELECT expires FROM logs {AT} AND expires > ? LIMIT 1", (partition, key, now_ms())
+        found = await self._call("read_log", self._reader, lambda db: db.execute(query, values).fetchone())
+        return found[0] if found else None
+
     async def subscribe(self) -> AsyncIterator[str | None]:
         def newer(than: int, db: Connection) -> list[tuple[int, str]]:
             return db.execute("SELECT id, topic FROM notices WHERE id > ? ORDER BY id", (than,)).fetchall()
@@ -273,6 +278,9 @@ class SqliteBackend:
         query, numbers = "SELECT name FROM leases WHERE expires BETWEEN ? AND ? LIMIT ?", _lease_numbers(holder)
         values = (numbers[0], numbers[-1], limit)
         return await self._call("lease", self._reader, lambda db: [name for (name,) in db.execute(query, values)])
+
+    async def read_leases(self) -> dict[str, int]:
+        return await self._call("lease", self._reader, lambda db: dict(db.execute("SELECT name, expires FROM leases")))
 
     async def usage(self) -> StoreUsage:
         return await self._call("info", self._reader, self._room.usage)

@@ -28,6 +28,11 @@ from tests.support.processes import until
 HOUR = 3_600_000
 
 
+@pytest.fixture(params=["redis", "sqlite", "postgres"])
+def store_kind(request):
+    return request.param
+
+
 def row(key, parent="", uses="", state="s", data=b"", life=HOUR):
     return [Put(key, state, parent, uses, data), Renew(key, now_ms() + life)]
 

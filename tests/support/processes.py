@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import MappingProxyType
 
 import httpx
 
@@ -65,6 +66,9 @@ def free_port():
 class Server:
     """A process that listens on `port`. It can be killed and started again, and is killed when its block ends."""
 
+    run_as = MappingProxyType({})
+    """The user and the groups of the process, as `Popen` takes them."""
+
     def __init__(self, command, port, folder, env=None):
         self.command, self.port, self.folder = [str(word) for word in command], port, folder
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("RG_")} | (env or {})
@@ -77,7 +81,13 @@ class Server:
     def start(self):
         with (self.folder / f"{self.port}.log").open("ab") as log:
             self.process = subprocess.Popen(
-                self.command, stdout=log, stderr=log, cwd=self.folder, env=self.env, start_new_session=True
+                self.command,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=self.env,
+                start_new_session=True,
+                **self.run_as,
             )
         try:
             wait_for(self._listens, 60)
