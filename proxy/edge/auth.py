@@ -38,6 +38,8 @@ class Auth(Enum):
     """
     METRICS_KEY = auto()
     """The key that `--metrics-key` sets. Only a gateway with no keys of any kind asks for none."""
+    ADMIN_KEY = auto()
+    """The key that `--admin-key` sets, or one of a tenant's `admin_keys`. Only the latter's caller has a `policy`."""
     PUBLIC = auto()
     """Nothing."""
 
@@ -46,6 +48,11 @@ def presented_keys(headers: HeaderMap) -> list[bytes]:
     scheme, _, token = (authorization := headers.get(b"authorization", b"")).partition(b" ")
     keys = (token.strip() if scheme.lower() == b"bearer" else authorization, headers.get(b"x-api-key", b""))
     return sorted({key for key in keys if key})
+
+
+def _owners[T](keys: list[tuple[bytes, T]], digests: list[bytes]) -> set[T]:
+    """Every key is compared, in constant time, so that how long this takes tells nothing about any of them."""
+    return {owner for known, owner in keys for digest in digests if hmac.compare_digest(known, digest)}
 
 
 class Authenticator:
@@ -64,6 +71,10 @@ class Authenticator:
         self._settings = settings
         self._tenants = settings.tenants()
         self._keys = [(key_digest(key.encode()), name) for name, t in self._tenants.items() for key in t.keys]
+        admins = [(key, name) for name, tenant in self._tenants.items() for key in tenant.admin_keys]
+        self._admin_keys: list[tuple[bytes, str | None]] = [
+            (key_digest(key.encode()), name) for key, name in [(settings.admin_key, None), *admins] if key
+        ]
         self._origins = OriginPolicy(settings, has_keys=self._embedded or bool(self._keys))
         self._user_header = (settings.tenant_header or "").lower().encode()
         # An engine that gets a key of the gateway's never sees the caller's, and so cannot judge it.
@@ -77,6 +88,8 @@ class Authenticator:
         if auth is Auth.METRICS_KEY:
             self._check_metrics_key(headers)
             return None
+        if auth is Auth.ADMIN_KEY:
+            return self._admin(headers, request_id)
         return await self.caller(scope, headers, request_id, verify=auth is not Auth.BY_ENGINE)
 
     def _check_metrics_key(self, headers: HeaderMap) -> None:
@@ -86,6 +99,20 @@ class Authenticator:
                 raise unauthorized("/metrics needs the key that --metrics-key sets.")
         elif self._keys:
             raise unauthorized("/metrics is closed. Start the gateway with --metrics-key KEY, and send that key.")
+
+    def _admin(self, headers: HeaderMap, request_id: str) -> Caller:
+        if not self._admin_keys:
+            raise unauthorized(
+                "/admin is closed. Start the gateway with --admin-key KEY, or give a tenant `admin_keys`, "
+                "and send that key."
+            )
+        owners = _owners(self._admin_keys, [key_digest(key) for key in presented_keys(headers)])
+        if len(owners) != 1:
+            raise unauthorized("/admin needs an admin key. Send it as 'Authorization: Bearer KEY'.")
+        caller = Caller(tenant_digest("admin"), request_id=request_id)
+        if (name := owners.pop()) is not None:
+            caller.name, caller.policy = name, self._tenants[name]
+        return caller
 
     async def caller(self, scope: Scope, headers: HeaderMap, request_id: str, *, verify: bool) -> Caller:
         """Who a request is from. With `verify`, a key that only an engine can judge is checked there now."""
@@ -107,6 +134,8 @@ class Authenticator:
             caller.tenant = tenant_digest("name", caller.name, user)
             caller.user = user.encode("latin-1").decode(errors="replace")
         else:
+            if self._admin_keys and not self._embedded and _owners(self._admin_keys, [*map(key_digest, keys)]):
+                raise unauthorized("An admin key opens only /admin.")  # It must not go on to an engine.
             caller.credentials = [(name, headers[name]) for name in _CREDENTIALS if name in headers]
             # Both headers count, since the engine may have checked only one of them.
             caller.tenant = tenant_digest("key", *(key.decode("latin-1") for key in keys))
@@ -129,8 +158,7 @@ class Authenticator:
                 caller.tenant = tenant_digest("key", *(value.decode("latin-1") for _, value in identity))
 
     def _owner_of(self, digests: list[bytes]) -> str:
-        """Every key is compared, in constant time, so that how long this takes tells nothing about any of them."""
-        owners = {name for known, name in self._keys for digest in digests if hmac.compare_digest(known, digest)}
+        owners = _owners(self._keys, digests)
         if len(owners) != 1:
             raise unauthorized()
         return owners.pop()

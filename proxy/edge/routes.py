@@ -3,7 +3,7 @@
 from proxy.edge import websocket
 from proxy.edge.auth import Auth
 from proxy.edge.endpoint import WEBSOCKET, Route
-from proxy.edge.handlers import conversations, models, operations, responses
+from proxy.edge.handlers import admin, conversations, models, operations, responses
 from proxy.edge.inspect import handlers as inspect
 from proxy.edge.passthrough import relay
 
@@ -35,6 +35,11 @@ STANDALONE = (
     Route("GET", "/health", operations.health, Auth.PUBLIC),
     Route("GET", "/ready", operations.ready, Auth.PUBLIC),
     Route("GET", "/metrics", operations.scrape, Auth.METRICS_KEY),
+    Route("GET", "/admin/responses", admin.list_responses, Auth.ADMIN_KEY),
+    Route("GET", "/admin/conversations", admin.list_conversations, Auth.ADMIN_KEY),
+    Route("GET", "/admin/usage", admin.usage, Auth.ADMIN_KEY),
+    Route("GET", "/admin/data", admin.export, Auth.ADMIN_KEY),
+    Route("DELETE", "/admin/data", admin.erase, Auth.ADMIN_KEY),
     *(Route("GET", path, inspect.handler_for(name), Auth.PUBLIC) for path, name in inspect.FILES.items()),
     Route("GET", "/inspect/responses/{id}", inspect.turns),
     Route("GET", "/inspect/responses/{id}/prompt", inspect.prompt),
