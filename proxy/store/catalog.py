@@ -78,6 +78,9 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     """When to look at the row again, in milliseconds."""
     is_pooled: bool = False
     revision: int = 0
+    log_size: int = 0
+    """The part of `size` that is a background turn's events, until `log_expires`."""
+    log_expires: int = 0
 
     @classmethod
     def new(

@@ -6,8 +6,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from proxy.bounds.holding import Holding
+from proxy.settings import LiveSettings
 from proxy.store.backend import Backend, Head, StoreError, now_ms
 from proxy.store.catalog import ENTRY_OVERHEAD, UNFINISHED, Catalog, Entry, next_look
+from proxy.store.jobs import log_expiry
 from proxy.store.pool import POOLED
 from proxy.store.reading import read_row
 from proxy.store.records import TurnRecord, inflate_value
@@ -19,7 +21,8 @@ TICK_SECONDS = 0.5
 class Janitor:
     """Looks at the rows that are due. Every worker has one, and any may do any of the work."""
 
-    def __init__(self, backend: Backend, catalog: Catalog) -> None:
+    def __init__(self, backend: Backend, catalog: Catalog, settings: LiveSettings) -> None:
+        self._settings = settings
         self._backend = backend
         self._catalog = catalog
 
@@ -39,16 +42,24 @@ class Janitor:
 
     async def _revised(self, entry: Entry, head: Head) -> Entry:
         if entry.status in UNFINISHED:
-            status = await self._final_status(entry) if status_of(head) == DONE else status_of(head)
-            entry = replace(entry, status=status, size=head.size + ENTRY_OVERHEAD)
+            entry = await self._finished(entry) if status_of(head) == DONE else replace(entry, status=status_of(head))
         elif not entry.status:
             entry = replace(entry, is_pooled=POOLED in head.uses.split())
-        # By the store's clock it may have a moment left.
-        return replace(entry, due=max(next_look(head.expires, entry.status), now_ms() + int(TICK_SECONDS * 1000)))
+        elif entry.log_size and entry.log_expires <= now_ms():
+            entry = replace(entry, size=entry.size - entry.log_size, log_size=0)
+        due = next_look(min(head.expires, entry.log_expires) if entry.log_size else head.expires, entry.status)
+        soon = now_ms() + int(TICK_SECONDS * 1000)  # By the store's clock the row may have a moment left.
+        return replace(entry, due=max(due, soon))
 
-    async def _final_status(self, entry: Entry) -> str:
+    async def _finished(self, entry: Entry) -> Entry:
+        """The entry of a background turn that has ended."""
+        place = entry.partition, entry.key
         with Holding() as held:
-            row = await read_row(self._backend, entry.partition, entry.key, held, with_input=False)
+            row = await read_row(self._backend, *place, held, with_input=False)
             if not (row and row.data):
-                return entry.status
-            return str((await inflate_value(row.data, TurnRecord, held)).response["status"])
+                return entry
+            status = (await inflate_value(row.data, TurnRecord, held)).response["status"]
+        (size,) = await self._backend.sizes([place])
+        expires = log_expiry(self._settings.current.for_tenant(entry.team))
+        size += ENTRY_OVERHEAD + row.number
+        return replace(entry, status=status, size=size, log_size=row.number, log_expires=expires)

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from proxy.settings import LiveSettings
+from proxy.settings import LiveSettings, Settings
 from proxy.store.backend import (
     NOBODY,
     Append,
     Backend,
     Delete,
     Guard,
+    Increment,
     Publish,
     Put,
     Renew,
@@ -79,10 +80,16 @@ class Claim:
     owner: Owner
     uses: str = ""
     """The text in its own tree that a turn from before format 3 uses, and that its deletion has to erase."""
+    logged: int = 0
+    """The bytes of events that have been sent to its log under this claim."""
 
 
 def _status_reminder(address: Address) -> Step:
     return Reminder.of(address.partition, [address.response], _CATALOG_SECONDS).step
+
+
+def log_expiry(settings: Settings) -> int:
+    return expiry(min(settings.retention, settings.event_retention))
 
 
 class Jobs:
@@ -137,8 +144,8 @@ class Jobs:
     async def _appending(self, claim: Claim, chunk: EventChunk) -> list[Write]:
         address, settings = claim.address, self._settings.current.for_tenant(claim.owner.team)
         data = await pack(b"%d\n%b" % (chunk.start, chunk.frames))
-        expires = expiry(min(settings.retention, settings.event_retention))
-        return [Append(address.log, chunk.end, expires, data), Publish(address.log)]
+        claim.logged += len(data)
+        return [Append(address.log, chunk.end, log_expiry(settings), data), Publish(address.log)]
 
     async def log(self, claim: Claim, chunk: EventChunk, status: str | None) -> None:
         """Adds events to a turn's log, and sets the turn's status if they change it."""
@@ -169,6 +176,7 @@ class Jobs:
         """Ends a turn. Its record, its terminal event and its conversation's new items are one transaction."""
         address, turn, trusting = claim.address, replace(turn, owner=claim.owner), True
         writes = [Delete(address.restart), *await self._appending(claim, chunk)]
+        writes.append(Increment(address.response, claim.logged))  # The janitor counts it towards the team's storage.
 
         async def commit(also: Transaction) -> bool:
             nonlocal trusting

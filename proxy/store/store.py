@@ -45,7 +45,7 @@ class Store:
         self.backend = backend = open_backend(settings.current.store)
         self.presence = Presence(backend)
         self.catalog = catalog = Catalog(backend, settings)
-        self.janitor = Janitor(backend, catalog)
+        self.janitor = Janitor(backend, catalog, settings)
         self.quota = StorageQuota(backend, catalog, settings)
         self.turns = Turns(backend, settings, catalog)
         self.conversations = Conversations(backend, settings, self.turns, catalog)

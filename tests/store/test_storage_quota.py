@@ -6,6 +6,8 @@ from redis import Redis
 from tests.history.gateways import Conversation
 from tests.support.api_calls import incompressible_text
 from tests.support.client import KEY, OTHER_KEY, user
+from tests.support.engine import Answer
+from tests.support.processes import until
 
 
 async def fill(*replicas, size):
@@ -39,6 +41,18 @@ async def test_a_team_at_its_quota_stores_nothing_more_until_it_deletes(start_as
     for response in made[:3]:
         await one.ok("DELETE", f"/v1/responses/{response['id']}")
     await one.create(input=large)
+
+
+async def test_a_background_turns_events_count_until_they_expire(start_asgi_gateway, engine):
+    gateway = await start_asgi_gateway(event_retention=2)
+    engine.will(Answer([incompressible_text(0, 20_000)]))
+    await gateway.stream_to_end(input="a", background=True)
+
+    async def holds(least, most):
+        return least < await gateway.store.catalog.bytes_of("team") < most
+
+    await until(lambda: holds(20_000, 100_000))
+    await until(lambda: holds(10_000, 15_000))
 
 
 @pytest.mark.parametrize("store_kind", ["redis"])
