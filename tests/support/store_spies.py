@@ -12,6 +12,11 @@ def intercept_store(gateway, wrap, *operations):
         setattr(backend, name, wrap(name, getattr(backend, name)))
 
 
+def _is_housekeeping(arguments):
+    """Whether a call is one that a worker makes on a timer, for its secrets or the usage ledger."""
+    return any(repr(partition) in repr(arguments[0]) for partition in ("secrets", "usage"))
+
+
 def record_store_traffic(gateway):
     """Returns a counter of the `rows` that are read from the store, and of the `bytes` that are read or written."""
     traffic = Counter()
@@ -19,9 +24,11 @@ def record_store_traffic(gateway):
     def wrap(name, operation):
         async def weighed(*arguments, **options):
             result = await operation(*arguments, **options)
+            if _is_housekeeping(arguments):
+                return result
             if name == "apply":
                 traffic["bytes"] += sum(len(getattr(write, "data", b"")) for write in arguments[1].writes)
-            elif "secrets" not in str(arguments[0]):
+            else:
                 rows = [row for _, row in result.rows] if name == "walk" else [row for row in result if row]
                 traffic.update(rows=len(rows), bytes=sum(len(row.data) for row in rows))
             return result
@@ -66,7 +73,7 @@ def record_store_calls(gateway):
     def wrap(name, operation):
         async def counted(*arguments, **options):
             result = await operation(*arguments, **options)
-            if "secrets" not in str(arguments[0]):
+            if not _is_housekeeping(arguments):
                 trips.append((name, len(result.rows) if name == "walk" else None))
             return result
 

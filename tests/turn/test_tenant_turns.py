@@ -7,10 +7,9 @@ from functools import partial
 import pytest
 
 from proxy import Settings
-from proxy.edge import gateway as gateway_module
 from proxy.store import presence, turn_counts
 from proxy.store.backend import StoreError
-from proxy.turn import tenant_turns
+from proxy.turn import limits, tenant_turns
 from proxy.wire.caller import Caller
 from proxy.wire.errors import ApiError
 from tests.support.api_calls import post_chat
@@ -24,7 +23,7 @@ from tests.support.teams import serve_teams, teams, turns_counted
 
 
 @pytest.fixture
-def serve(serve_app, engine, store_url):
+def serve(store_url, serve_app, engine):
     return partial(serve_teams, serve_app, engine, store_url)
 
 
@@ -32,7 +31,7 @@ def serve(serve_app, engine, store_url):
 def quick_beats(monkeypatch):
     monkeypatch.setattr(presence, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(presence, "LOST_AFTER_SECONDS", 1)
-    monkeypatch.setattr(gateway_module, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "BEAT_SECONDS", 0.05)
 
 
 async def counts(gateway, turns):
