@@ -115,9 +115,10 @@ class BackgroundRunner:
         async def try_to_start() -> bool:
             if offering:
                 await asyncio.wait([offering])
-            return await offer.close() and await job.ticket.try_to_start(
-                job.plan.route, partial(_least_tokens, job.plan)
-            )
+            if not await offer.close():
+                return False
+            self._planner.check_tools_again(job.plan)
+            return await job.ticket.try_to_start(job.plan.route, partial(_least_tokens, job.plan))
 
         async with self._queue.slot(job.ticket.report, try_to_start):
             yield

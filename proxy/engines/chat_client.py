@@ -97,7 +97,7 @@ class ChatClient(Struct):
                 report.answered_at = perf_counter()
                 if reply.usage:
                     report.usage.add(reply.usage)
-                if caller.tokens_per_minute and not refused:
+                if caller.has_token_limit and not refused:
                     report.unreported_tokens += _unreported_tokens(sent, reply, report.answered_at - sent_at)
 
     async def _exchange(

@@ -61,11 +61,8 @@ class TenantSettings(Budget):
         return any(budget.has_limits for budget in (self, self.each_user, *self.user.values()))
 
     @cached_property
-    def least_token_limit(self) -> int:
-        """Of all that the team and its users have, or 0 if they have none."""
-        budgets = (self, self.each_user, *self.user.values())
-        limits = (n for each in budgets for n in (each.tokens_per_minute, each.tokens_per_day, each.tokens_per_month))
-        return min(filter(None, limits), default=0)
+    def has_token_limit(self) -> bool:
+        return any(budget.limits_tokens for budget in (self, self.each_user, *self.user.values()))
 
     def budget_of(self, user: str) -> Budget:
         own = self.user.get(user)

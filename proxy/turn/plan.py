@@ -171,6 +171,11 @@ class Planner:
             return await self._loader.conversation(tenant, options.conversation)
         return NO_HISTORY
 
+    def check_tools_again(self, plan: TurnPlan) -> None:
+        """Refuses a queued turn whose hosted tools the settings no longer allow."""
+        settings = self._settings.current.for_tenant(plan.caller.name)
+        self._registry.check(plan.tools.hosted, plan.input.transcript, settings)
+
     def _check(self, plan: TurnPlan) -> None:
         """Refuses now whatever can be refused without I/O, so that even a background request gets its 400."""
         options, tools, transcript = plan.options, plan.tools, plan.input.transcript

@@ -48,9 +48,9 @@ class Caller(Struct):
         return self.name or self.tenant
 
     @property
-    def tokens_per_minute(self) -> int:
-        """The least of its team's limits on tokens, or 0 if there is none. With one, unreported work is estimated."""
-        return self.policy.least_token_limit if self.policy else 0
+    def has_token_limit(self) -> bool:
+        """Whether its team or any of that team's users has one. Only then is unreported work estimated."""
+        return self.policy is not None and self.policy.has_token_limit
 
     @property
     def default_priority(self) -> int:

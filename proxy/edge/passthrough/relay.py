@@ -109,7 +109,7 @@ class _Relay:
         """Reports the engine's counts, and an estimate of those that it did not give."""
         report, usage = self._ticket.report, self._meter.usage
         report.usage = usage
-        if report.caller.tokens_per_minute and not ROUTES[self._path].is_free:
+        if report.caller.has_token_limit and not ROUTES[self._path].is_free:
             # A stream that was cut short may have reported only its first token.
             output = 0 if is_whole and usage.output else max(self._meter.estimated_output - usage.output, unseen)
             report.unreported_tokens = output + (0 if usage.input else self._prompt_tokens())
@@ -146,7 +146,7 @@ class _Relay:
         """Returns the last piece of the reply, which is sent once the tokens are charged."""
         asked, report = await self._parse(body), self._ticket.report
         route = await self._ticket.admit(asked.model, asked.priority, asked.user)
-        self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage, estimating=bool(report.caller.tokens_per_minute))
+        self._meter = UsageMeter(hide_usage_chunk=asked.hides_usage, estimating=report.caller.has_token_limit)
         if isinstance(asked, FormBody):
             self._prompt_tokens = partial(estimates.audio_tokens, len(body))
         else:

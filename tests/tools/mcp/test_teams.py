@@ -73,3 +73,14 @@ async def test_a_turn_that_another_replica_takes_is_held_to_the_teams_list_there
     resume.set()
     assert (error and error["code"]) == (None if is_allowed else "mcp_server_not_allowed")
     assert bool(mcp_server.paths) == is_allowed
+
+
+async def test_a_server_that_is_withdrawn_while_a_turn_is_queued_is_not_contacted(serve, engine, mcp_server):
+    gateway = await serve(teams(mcp_allow=[mcp_server.allowed]), max_background=1)
+    resume = script_paused_answer(engine)
+    await gateway.create(input="first", background=True)
+    queued = await gateway.create(input="a", tools=[mcp_server.tool()], background=True)
+    gateway.change_teams(teams(mcp_allow=[]))
+    resume.set()
+    assert (await wait_until_finished(gateway, queued))["error"]["code"] == "mcp_server_not_allowed"
+    assert mcp_server.paths == []
