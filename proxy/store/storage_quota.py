@@ -1,5 +1,6 @@
 """Holds each team to its share of the store: its `max_storage`, or else what leaves room for the others."""
 
+import sys
 import time
 from contextlib import suppress
 
@@ -17,6 +18,8 @@ _CREDIT_SECONDS = 2
 _CREDIT_SHARE = 16
 _MOST_TEAMS = 4096
 _EVERYONE = ""
+_ROOM_MEANWHILE = 1024 * 1024
+"""Is assumed while the store is being asked, so that few requests wait for that or for its outage."""
 
 
 class StorageQuota:
@@ -34,13 +37,17 @@ class StorageQuota:
     def _load(self, settings: Settings) -> None:
         tenants = settings.tenants()
         self._quotas = {name: tenant.max_storage for name, tenant in tenants.items() if tenant.max_storage}
-        self._is_shared = len(tenants) != 1  # With no keys of the gateway's, each credential is a tenant.
+        self._teams = set(tenants)
         self._credits.clear()
 
     async def check(self, team: str, size: int) -> None:
         """Raises unless a team has room for `size` more bytes. If the store cannot tell, the write itself will."""
         size, quota = size + _LEAST_WRITE, self._quotas.get(team)
-        if not (quota or self._is_shared) or self._spend(team, size) or (not quota and self._spend(_EVERYONE, size)):
+        if len(self._teams) < 2:  # With no keys of the gateway's each credential is a team, and there is often but one.
+            self._teams.add(team)
+        if not quota and (len(self._teams) < 2 or self._spend(_EVERYONE, size)):
+            return
+        if self._spend(team, size):
             return
         with suppress(StoreError):
             await (self._check_quota(team, size, quota) if quota else self._check_share(team, size))
@@ -62,10 +69,11 @@ class StorageQuota:
         self._grant(team, quota - held - size)
 
     async def _check_share(self, team: str, size: int) -> None:
-        self._grant(_EVERYONE, _CREDIT_SHARE * _LEAST_WRITE * _CREDIT_SHARE)  # It stands if the store does not answer.
+        self._grant(_EVERYONE, _ROOM_MEANWHILE)
         used, capacity, is_full = await self._backend.usage()
-        if is_full or not capacity:
-            return self._grant(_EVERYONE, 2**62 if not capacity else 0)
+        if is_full or not capacity:  # A full store refuses the write itself, and says so.
+            self._grant(_EVERYONE, 0 if capacity else sys.maxsize)
+            return
 
         def room_left(held: int) -> int:
             return (TIMES_THE_FREE_ROOM * (capacity - used) - held) // (TIMES_THE_FREE_ROOM + 1) - size
@@ -75,7 +83,6 @@ class StorageQuota:
             if (room := room_left(await self._catalog.bytes_of(team))) < 0:
                 raise _exceeded("This team has filled its share of the gateway's store.")
             self._grant(team, room)
-        return None
 
 
 def _exceeded(reason: str) -> ApiError:

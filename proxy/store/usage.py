@@ -29,6 +29,7 @@ from proxy.store.backend import (
     Write,
     now_ms,
 )
+from proxy.store.records import pack_plain, unpack
 from proxy.wire.caller import name_digest, short_name
 from proxy.wire.codec import decode, encode
 
@@ -163,7 +164,7 @@ def _adding(additions: Iterable[UsageRow], rows: dict[str, Row | None]) -> Trans
         added = usage.turns, usage.input_tokens, usage.cached_tokens, usage.output_tokens
         sums[key] = [a + b for a, b in zip(sums.get(key) or _numbers(rows[key]), added, strict=True)]
         if not rows[key]:
-            names[key] = encode([usage.tenant, usage.user and short_name(usage.user), usage.model])
+            names[key] = pack_plain(encode([usage.tenant, usage.user and short_name(usage.user), usage.model]))
     writes: list[Write] = []
     for key, numbers in sums.items():
         state = " ".join(map(str, numbers))
@@ -222,5 +223,5 @@ def _numbers(row: Row | None) -> list[int]:
 
 
 def _usage_row(key: str, row: Row) -> UsageRow:
-    tenant, user, model = decode(row.data)
+    tenant, user, model = decode(unpack(row.data))
     return UsageRow(key[_DAY], tenant, user or None, model, *_numbers(row))

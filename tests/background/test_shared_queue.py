@@ -5,6 +5,7 @@ import pytest
 from proxy.background import recovery
 from proxy.observe import metrics
 from proxy.store.backend import StoreError
+from proxy.store.catalog import Owner
 from proxy.store.jobs import QUEUE, Claim
 from tests.support.api_calls import cancel_response
 from tests.support.client import OTHER_KEY, text_of
@@ -78,7 +79,7 @@ async def test_a_lost_claim_leaves_the_new_owners_offer_alone(busy, monkeypatch)
         return await real(*lease)
 
     monkeypatch.setattr(jobs, "take_lease", take_lease)
-    assert not await jobs.withdraw(Claim(address, "queued stale")) and not moved
+    assert not await jobs.withdraw(Claim(address, "queued stale", Owner("team"))) and not moved
 
 
 async def test_a_cancelled_turn_leaves_the_queue(busy):

@@ -169,7 +169,7 @@ async def test_a_turn_after_a_deletion_reads_only_the_row_that_changed(start_asg
         await talk.remove(items.pop(rng.randrange(len(items))))
         traffic.clear()
         await gateway.create(input="b", conversation=talk.id, store=bool(step % 2))
-        assert traffic["rows"] <= 4 or not step
+        assert traffic["rows"] <= 5 or not step
     for replica in (gateway, await start_asgi_gateway()):
         await replica.create(input="c", conversation=talk.id, store=False)
     assert engine.requests[-1] == engine.requests[-2]

@@ -60,12 +60,14 @@ async def test_a_background_turns_events_count_until_they_expire(start_asgi_gate
 async def test_by_default_a_team_leaves_room_for_any_others(start_asgi_gateway, store_url, keys):
     with Redis.from_url(store_url) as redis:
         redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 6_000_000)
-    gateway = await start_asgi_gateway(api_key=keys)
+    gateway, other = await start_asgi_gateway(api_key=keys), {"authorization": f"Bearer {OTHER_KEY}"}
+    if not keys:
+        await gateway.ok("POST", "/v1/conversations", headers=other)
     made, refusal = await fill(gateway, size=100_000)
     assert len(made) > 40
     if len(keys) == 1:
         assert refusal.json()["error"]["code"] == "store_full"
     else:
         assert refusal.json()["error"]["code"] == "storage_quota_exceeded"
-        gateway.headers["authorization"] = f"Bearer {OTHER_KEY}"
+        gateway.headers.update(other)
         await gateway.create(input=incompressible_text("other", 100_000))
