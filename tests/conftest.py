@@ -22,6 +22,31 @@ from tests.support.mcp_server import RecordingMcpServer
 from tests.support.postgres import VOLATILE, PostgresServer
 from tests.support.processes import GatewayServer, RedisServer, until
 
+STORE_KINDS = ["redis", "sqlite", "postgres"]
+ON_POSTGRES = (
+    "tests/store/",
+    "tests/admin/",
+    "tests/background/test_background.py",
+    "tests/edge/test_idempotency.py",
+    "tests/history/test_chains.py",
+    "tests/history/test_conversations.py",
+    "tests/turn/test_tenant_turns.py",
+)
+"""Of the tests that run on each store, those that run on PostgreSQL too. All of them would take too long."""
+NOT_ON_POSTGRES = ("tests/store/test_format.py", "tests/store/test_full_store.py")
+"""These work on a store's own files or limits. tests/cli/test_migrate.py and test_postgres.py stand in for them."""
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        is_on_postgres = "postgres" in (chosen.get("store_kind"), chosen.get("shared_replicas"))
+        return not is_on_postgres or (
+            item.nodeid.startswith(ON_POSTGRES) and not item.nodeid.startswith(NOT_ON_POSTGRES)
+        )
+
+    items[:] = filter(is_wanted, items)
+
 
 def pytest_collection_finish():
     gc.freeze()  # What has been imported is not looked at again, which keeps `collect_garbage` quick.
@@ -134,7 +159,7 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
 
 
-@pytest.fixture(params=["redis", "sqlite"])
+@pytest.fixture(params=STORE_KINDS)
 def store_kind(request):
     """The name of each kind of store in turn."""
     return request.param
@@ -143,18 +168,16 @@ def store_kind(request):
 @pytest.fixture
 def store_url(request, store_kind):
     """The URL of this test's own store, of each kind in turn."""
-    return (
-        request.getfixturevalue("volatile_redis").url
-        if store_kind == "redis"
-        else request.getfixturevalue(f"{store_kind}_url")
-    )
+    if store_kind == "redis":
+        return request.getfixturevalue("volatile_redis").url
+    return request.getfixturevalue(f"{store_kind}_url")
 
 
 # Gateways in processes of their own
 
 
 @pytest.fixture(scope="session")
-def shared_gateways(shared_engine, shared_redis, tmp_path_factory):
+def shared_gateways(request, shared_engine, shared_redis, tmp_path_factory):
     """One gateway with default settings for each kind of store, started when first asked for."""
     with contextlib.ExitStack() as stack:
         started = {}
@@ -163,6 +186,8 @@ def shared_gateways(shared_engine, shared_redis, tmp_path_factory):
             if kind not in started:
                 folder = tmp_path_factory.mktemp(kind)
                 store = shared_redis.url if kind == "redis" else f"sqlite:///{folder}/store.db"
+                if kind == "postgres":
+                    store = request.getfixturevalue("shared_postgres").new_database()
                 flags = ("--upstream", shared_engine.url, "--store", store)
                 started[kind] = stack.enter_context(GatewayServer(folder, *flags))
             return started[kind]
@@ -179,7 +204,7 @@ async def gateway(engine, shared_gateways):
 
 @pytest.fixture
 async def gateway_on_each_store(engine, shared_gateways, store_kind):
-    """A client of the shared gateway on Redis, and then of the one on SQLite."""
+    """A client of the shared gateway on each kind of store in turn."""
     async with Client(shared_gateways(store_kind).url) as client:
         yield client
 
@@ -190,7 +215,7 @@ def create_response(gateway, request):
     return getattr(gateway, request.param)
 
 
-@pytest.fixture(scope="session", params=["redis", "sqlite"])
+@pytest.fixture(scope="session", params=STORE_KINDS)
 def shared_replicas(request, shared_engine, shared_mcp_server, tmp_path_factory):
     """A store's URL and the two gateways that use it, for each kind of store in turn."""
     folder = tmp_path_factory.mktemp("replicas")
@@ -198,6 +223,8 @@ def shared_replicas(request, shared_engine, shared_mcp_server, tmp_path_factory)
         store = f"sqlite:///{folder}/store.db"
         if request.param == "redis":
             store = stack.enter_context(RedisServer(folder, "--appendonly", "no")).url
+        elif request.param == "postgres":
+            store = request.getfixturevalue("shared_postgres").new_database()
         flags = ("--upstream", shared_engine.url, "--store", store, "--mcp-allow", shared_mcp_server.allowed)
         flags += (*TENANT_FLAGS, "--log-level", "debug")
         tight = ("--mcp-timeout", 4, "--mcp-max-output", 1000, "--max-tool-calls", 3, "--heartbeat", 1)

@@ -69,7 +69,7 @@ class Put(Write):
 
 
 class SetState(Write):
-    """Changes the state of a row, and nothing else."""
+    """Changes the state of a row, if there is one, and nothing else."""
 
     state: str
 

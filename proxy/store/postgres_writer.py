@@ -130,8 +130,8 @@ class PostgresWriter:
             for change in batch:
                 change.settle(StoreError("the write was cut short", in_doubt=True))
             raise
-        for change, outcome in zip(batch, outcomes, strict=True):
-            change.settle(outcome)
+        for nth, change in enumerate(batch):
+            change.settle(outcomes[nth])
 
     async def _run(self, batch: list[_Change]) -> list[bool]:
         """Sends a batch until it is answered, or its time is up."""

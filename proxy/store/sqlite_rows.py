@@ -19,7 +19,7 @@ from proxy.store.backend import (
 
 AT = "WHERE tree = ? AND key = ?"
 _ROW = f"SELECT state, data, parent, uses, number FROM rows {AT} AND expires > ?"
-_DROP_EXPIRED = f"DELETE FROM rows {AT} AND expires <= ?"
+_DROP_EXPIRED = f"DELETE FROM rows {AT} AND expires BETWEEN 0 AND ?"
 _NOT_RENEWED = -(1 << 40)
 """The expiry of a new row. It is stored as wide as a real one, so that setting that does not copy the whole row."""
 
@@ -92,13 +92,20 @@ def _write(db: Connection, partition: str, write: Write) -> None:
         case backend.RemoveMember(member, indexes):
             db.executemany(f"DELETE FROM members {AT} AND member = ?", [(partition, i, member) for i in indexes])
         case backend.Append(_, end, expires, data):
-            if not db.execute(f"SELECT 1 FROM logs {AT} AND reach >= ?", (*at, end)).fetchone():
-                db.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?)", (*at, end, expires, data))
-                # A log expires as one. Its first entry tells whether the others need renewing.
-                if db.execute(f"SELECT expires FROM logs {AT} ORDER BY reach LIMIT 1", at).fetchone() != (expires,):
-                    db.execute(f"UPDATE logs SET expires = ? {AT}", (expires, *at))
+            _append(db, at, end, expires, data)
         case backend.Publish(topic):
             db.execute("INSERT INTO notices (topic, expires) VALUES (?, ?)", (topic, now_ms() + 10_000))
+
+
+def _append(db: Connection, at: tuple[str, str], end: int, expires: int, data: bytes) -> None:
+    if last := db.execute(f"SELECT reach, expires FROM logs {AT} ORDER BY reach DESC LIMIT 1", at).fetchone():
+        if last[1] <= now_ms():
+            db.execute(f"DELETE FROM logs {AT}", at)
+        elif last[0] >= end:
+            return
+        elif last[1] != expires:  # A log expires as one.
+            db.execute(f"UPDATE logs SET expires = ? {AT}", (expires, *at))
+    db.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?)", (*at, end, expires, data))
 
 
 def _add_size(db: Connection, partition: str, amount: int) -> None:

@@ -1,4 +1,4 @@
-"""The two backends mean the same by every operation."""
+"""The backends mean the same by every operation."""
 
 import asyncio
 import contextlib
@@ -8,29 +8,37 @@ import pytest
 
 from proxy.store.backend import (
     ANY,
+    NEVER,
     NOBODY,
+    ROW_OVERHEAD,
+    SHARED_SIZE,
     VERSION,
+    AddMember,
     Append,
     Delete,
     Guard,
+    Head,
     Increment,
+    Key,
     Publish,
     Put,
+    Release,
+    RemoveMember,
     Renew,
     Row,
     SetState,
+    Share,
+    Step,
     Transaction,
+    holder_number,
     now_ms,
 )
 from proxy.store.store import open_backend
 from tests.support.processes import until
+from tests.support.redis_deployments import ClusterGroup
+from tests.support.store_contents import everything
 
 HOUR = 3_600_000
-
-
-@pytest.fixture(params=["redis", "sqlite", "postgres"])
-def store_kind(request):
-    return request.param
 
 
 def row(key, parent="", uses="", state="s", data=b"", life=HOUR):
@@ -184,3 +192,184 @@ async def test_random_transactions_agree_with_a_dictionary(backend):
         if holds:
             model = {name: kept for name, kept in (model | {key: put}).items() if kept}
         assert await backend.read([("t", name) for name in "abcd"]) == [model.get(name) for name in "abcd"]
+
+
+async def test_a_log_that_has_expired_starts_afresh(backend):
+    await apply(backend, [Append("log", 5, now_ms() + 100, b"old")])
+
+    async def has_expired():
+        return await backend.log_expiry("t", "log") is None
+
+    await until(has_expired)
+    await apply(backend, [Append("log", 1, later := now_ms() + HOUR, b"new")])
+    assert await backend.read_log("t", "log", 0, 9) == [(1, b"new")]
+    assert await backend.log_expiry("t", "log") == pytest.approx(later, abs=5000)
+
+
+async def test_every_lease_is_read_as_its_number(backend):
+    await backend.set_lease("held", "f" * 12)
+    await backend.set_lease("later", NOBODY, seconds=60)
+    lapses = pytest.approx(now_ms() + 60_000, abs=5000)
+    assert await backend.read_leases() == {"held": holder_number("f" * 12), "later": lapses}
+
+
+async def test_a_head_has_the_size_and_the_expiry(backend):
+    later = now_ms() + HOUR
+    await apply(backend, [Put("a", "s", "p", "u v", b"12345"), Renew("a", later), Put("b"), Renew("b", NEVER)])
+    await apply(backend, [SetState("absent", "s"), Renew("b", later)])
+    keys = [("t", "a"), ("t", "absent"), ("t", "b"), ("t", "a")]
+    assert await backend.heads(keys) == [head := Head("s", "u v", 5, later), None, Head("", "", 0, NEVER), head]
+    assert (await backend.sizes(keys), await backend.heads([])) == ([5, 0, 0, 5], [])
+
+
+async def test_a_walk_ends_early_at_a_size_or_a_checkpoint(backend):
+    await apply(backend, [*row("a"), *row("b", "a", state="mark", data=b"12345"), *row("c", "b", data=b"123")])
+
+    async def walk(**limits):
+        found = await backend.walk("t", "c", (), **limits)
+        return "".join(key for key, _ in found.rows), found.rest
+
+    assert [await walk(max_bytes=3), await walk(max_bytes=4)] == [("c", "b"), ("cb", "a")]
+    assert [await walk(max_row=4), await walk(max_row=5)] == [("c", "b"), ("cba", "")]
+    assert await walk(checkpoint="mark") == ("cb", "a")
+
+
+async def test_a_shared_row_is_kept_once_and_goes_with_the_last_that_uses_it(backend):
+    pieces = [Share("x", data=b"first"), Share("y", data=b"yy"), Share("list", "", "x y x")]
+    await apply(backend, [*pieces, Share("one", uses="list")])
+    await apply(backend, [Share("x", data=b"second"), *pieces, Share("two", uses="x"), Share("one", uses="list y")])
+    keys = [("t", key) for key in ("x", "y", "list", "one", SHARED_SIZE)]
+    assert await backend.read(keys) == [
+        Row(data=b"first", number=2),
+        Row(data=b"yy", number=2),
+        Row(uses="x y", number=1),
+        Row(uses="list y"),
+        Row(number=7 + 5 * ROW_OVERHEAD),
+    ]
+    assert {head.expires for head in await backend.heads(keys)} == {NEVER}
+    await apply(backend, [Release("x"), Release("absent"), Release("one"), Release("one")])
+    assert await present(backend, "x", "y", "list", "one", "two") == ["x", "two"]
+    assert await backend.read([("t", SHARED_SIZE)]) == [Row(number=5 + 2 * ROW_OVERHEAD)]
+    await apply(backend, [Release("two")])
+    assert await everything(backend) == {}
+
+
+async def test_an_index_is_in_the_order_of_its_bytes(backend):
+    members = ["0", "A", "B-", "Ba", "_", "a", "a b", "b"]
+    await apply(backend, [AddMember(member, ["all"]) for member in members[::-1] * 2])
+    await apply(backend, [AddMember("a", ["some", "none"]), RemoveMember("a", ["none", "absent"])])
+    keys = [("t", "all"), ("t", "none"), ("t", "some"), ("other", "all")]
+    assert await backend.read_indexes(keys, 99) == [members, [], ["a"], []]
+    assert await backend.read_indexes(keys, 2, above="A", below="b") == [["B-", "Ba"], [], ["a"], []]
+    assert await backend.read_indexes(keys, 2, above="a", below="b", reverse=True) == [["a b"], [], [], []]
+    assert await backend.read_indexes(keys[:1], 3, reverse=True) == [["b", "a b", "a"]]
+
+
+async def check_first_steps(backend):
+    await backend.apply("one", Transaction(row("there")))
+    skipped = Step("one", row("skipped"), [Guard("there", None)], optional=True)
+    made = Step("two", row("made", data=b"its own"), [Guard("there", None)])
+    assert await backend.apply("t", Transaction(row("a", data=b"mine"), first=[skipped, made]))
+    assert not await backend.apply("t", Transaction(row("b"), first=[Step("one", row("b"), [Guard("there", None)])]))
+    keys = [("one", "skipped"), ("two", "made"), ("t", "a"), ("one", "b"), ("t", "b")]
+    assert await backend.read(keys) == [None, Row("s", b"its own"), Row("s", b"mine"), None, None]
+
+
+async def check_scan(backend):
+    keys = {Key(f"p{n % 7}.x", f"k{n}.{n}", ("row", "log", "index")[n % 3]) for n in range(1800)}
+    later = now_ms() + HOUR
+    writes = {
+        "row": row,
+        "log": lambda key: [Append(key, end, later, b"") for end in (1, 2)],
+        "index": lambda key: [AddMember(member, [key]) for member in "ab"],
+    }
+    for partition in {at.partition for at in keys}:
+        own = [write for at in keys if at.partition == partition for write in writes[at.kind](at.key)]
+        await backend.apply(partition, Transaction(own))
+    await backend.set_lease("no key", NOBODY)
+    pages = [page async for page in backend.scan()]
+    assert {key for page in pages for key in page} == keys and max(map(len, pages)) <= 500
+
+
+async def test_first_steps_are_made_unless_their_guards_fail(backend):
+    await check_first_steps(backend)
+
+
+async def test_on_one_server_no_step_is_made_unless_the_transaction_is(backend):
+    assert not await backend.apply("t", Transaction(row("a"), [Guard("a", ANY)], first=[Step("one", row("a"))]))
+    assert await everything(backend) == {}
+
+
+async def test_a_scan_finds_every_row_log_and_index(backend):
+    await check_scan(backend)
+
+
+async def test_a_cluster_scans_every_node_and_makes_first_steps(tmp_path, certificate):
+    with ClusterGroup(tmp_path, certificate) as cluster:
+        async with contextlib.aclosing(open_backend(cluster.url)) as backend:
+            await check_scan(backend)
+            await check_first_steps(backend)
+            assert list(await backend.read_leases()) == ["no key"]
+
+
+def random_transaction(chance, start):
+    """It keeps to the rules: a new row is renewed, and a shared row uses only those that are there."""
+
+    def key():
+        return chance.choice("abcdef")
+
+    def later():
+        return chance.choice([start + HOUR * chance.randint(1, 50), NEVER])
+
+    def data():
+        return chance.randbytes(chance.choice([0, 3, 3000]))
+
+    def some_writes():
+        name, indexes = key(), chance.sample(["i", "j", "k"], 2)
+        pieces = chance.sample(["s1", "s2", "s3", "s4"], 2)
+        parent = chance.choice(["", chr(ord(name) + 1)])  # So that no walk goes round in a circle.
+        put = Put(name, chance.choice(["", "x", "é\"'"]), parent, f" {key()}", data())
+        return chance.choice(
+            [
+                [put, Renew(name, later())],
+                [put, SetState(name, "y"), Renew(name, later())],
+                [Increment(name, 1), Increment(name, 1), put, Renew(name, later())],
+                [SetState(name, "x")],
+                [Renew(name, later())],
+                [Delete(name)],
+                [Increment(name, chance.randint(-3, 3), data()), Renew(name, later())],
+                [*(Share(piece, data=data()) for piece in pieces), Share(f"h{name}", "p", " ".join(pieces))],
+                [Release(chance.choice([f"h{name}", pieces[0]]))],
+                [AddMember(name, indexes)],
+                [RemoveMember(name, indexes)],
+                [Append("log", chance.randint(1, 30), start + HOUR, data())],
+                [Delete("log")],
+            ]
+        )
+
+    def writes():
+        return [write for _ in range(chance.randint(0, 3)) for write in some_writes()]
+
+    def guards():
+        return [Guard(key(), chance.choice([None, ANY, ANY, "x"]))] if chance.random() < 0.4 else []
+
+    first = [Step(chance.choice("tu"), writes(), guards(), chance.random() < 0.5) for _ in range(chance.randint(0, 2))]
+    return Transaction(writes(), guards(), first=first)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_the_backends_agree_on_random_transactions(volatile_redis, sqlite_url, postgres_url, seed):
+    chance, start = random.Random(seed), now_ms()
+    async with contextlib.AsyncExitStack() as stack:
+        urls = volatile_redis.url, sqlite_url, postgres_url
+        backends = [await stack.enter_async_context(contextlib.aclosing(open_backend(url))) for url in urls]
+
+        async def outcome(backend, transactions):
+            applied = [await backend.apply("t", transaction) for transaction in transactions]
+            walk = await backend.walk("t", "a", ["f"], max_bytes=5000, max_row=2000, checkpoint="x")
+            return applied, await everything(backend), [key for key, _ in walk.rows], walk.stop, walk.rest
+
+        for _ in range(40):
+            transactions = [random_transaction(chance, start) for _ in range(5)]
+            first, *others = [await outcome(backend, transactions) for backend in backends]
+            assert others == [first, first], transactions

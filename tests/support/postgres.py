@@ -1,4 +1,7 @@
-"""A PostgreSQL server as a real process, on loopback."""
+"""A PostgreSQL server as a real process, on loopback.
+
+Run as a program, it starts one, and runs its arguments as a command with RG_STORE set to it.
+"""
 
 import asyncio
 import atexit
@@ -9,6 +12,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -143,3 +147,8 @@ def _status(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return []
+
+
+if __name__ == "__main__":
+    with PostgresServer() as server:
+        sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"RG_STORE": server.url}))

@@ -7,6 +7,7 @@ from pathlib import Path
 from redis import Redis
 
 from proxy.store.records import unpack
+from tests.support.postgres import sql
 
 
 def database(url):
@@ -28,11 +29,17 @@ def contents(url):
                 "SELECT tree, key, data FROM rows UNION ALL SELECT tree, key, data FROM logs"
             ):
                 found.setdefault((tree, key), []).append(data)
+    elif url.startswith("postgres"):
+        for tree, key, data in sql(
+            url, "SELECT partition, key, data FROM rg_rows UNION ALL SELECT partition, key, data FROM rg_logs"
+        ):
+            found.setdefault((tree, key), []).append(data)
     else:
         with Redis.from_url(url) as redis:
             for name in redis.scan_iter("rg:{*}:*", count=10_000):
-                is_log = redis.type(name) == b"stream"
-                rows = [fields for _, fields in redis.xrange(name)] if is_log else [redis.hgetall(name)]
+                if (kind := redis.type(name)) not in (b"hash", b"stream"):
+                    continue
+                rows = [fields for _, fields in redis.xrange(name)] if kind == b"stream" else [redis.hgetall(name)]
                 found[tuple(name.decode().removeprefix("rg:{").split("}:"))] = [row.get(b"d", b"") for row in rows]
     return {place: pieces for place, pieces in found.items() if place[0] not in ("secrets", "workers")}
 
@@ -51,6 +58,8 @@ def lose(url, key=None, *, tree=None):
     if url.startswith("sqlite:"):
         with database(url) as db:
             assert db.execute("DELETE FROM rows WHERE key = ? OR tree = ?", (key, tree)).rowcount
+    elif url.startswith("postgres"):
+        assert sql(url, "DELETE FROM rg_rows WHERE key = $1 OR partition = $2 RETURNING key", key, tree)
     else:
         with Redis.from_url(url) as redis:
             assert redis.delete(*redis.keys(f"rg:{{{tree or '*'}}}:{key or '*'}"))

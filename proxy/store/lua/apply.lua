@@ -74,7 +74,7 @@ local function make(write)
   elseif kind == 'Renew' then
     renew(write[2], write[3])
   elseif kind == 'SetState' then
-    redis.call('HSET', key, 's', write[3])
+    if redis.call('EXISTS', key) == 1 then redis.call('HSET', key, 's', write[3]) end
   elseif kind == 'Delete' then
     redis.call('DEL', key)
   elseif kind == 'Increment' then

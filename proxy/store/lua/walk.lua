@@ -18,7 +18,7 @@ while name ~= '' do
   if not row[1] then break end
   found[size + 1] = name
   for index = 1, 4 do found[size + 1 + index] = row[index] end
-  size, name, bytes = size + 5, row[3], bytes + #(row[2] or '')
+  size, name, bytes = size + 5, row[3] or '', bytes + #(row[2] or '')
   if (max_bytes > 0 and bytes >= max_bytes) or (checkpoint ~= '' and row[1] == checkpoint) then
     found[3] = name
     break
