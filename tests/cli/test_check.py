@@ -12,7 +12,8 @@ from proxy.cli.check.command import check
 from proxy.observe.logs import log
 from proxy.settings import load_settings
 from tests.support.engine import PADDING, Answer, Refusal, ScriptedEngine, call, thought
-from tests.support.processes import RedisServer, free_port
+from tests.support.postgres import PASSWORD, PostgresServer, sql
+from tests.support.processes import RedisServer, free_port, wait_for
 
 USAGE = {"prompt_tokens": 200, "completion_tokens": 2}
 WITH_TOOL = USAGE | {"prompt_tokens": 260}
@@ -212,3 +213,44 @@ def test_the_command_reads_the_variables_and_exits_with_the_verdict(fake_vllm, t
     checked = Checked(done.returncode, done.stdout)
     assert (checked.code, checked.problems, done.stderr) == (1, {"reachable": "FAIL"}, "")
     assert checked.says("a place that this user can write to")
+
+
+def test_a_sound_postgres_passes_and_each_unsafe_setting_is_named(run_check):
+    with PostgresServer() as server:
+
+        def with_settings(**settings):
+            sql(server.url, "ALTER SYSTEM RESET ALL")
+            for name, value in settings.items():
+                sql(server.url, f"ALTER SYSTEM SET {name} = '{value}'")
+            sql(server.url, "SELECT pg_reload_conf()")
+            wait_for(lambda: all(sql(server.url, f"SHOW {name}") == [(value,)] for name, value in settings.items()))
+            return run_check(store=f"{server.url}?disk_size=1GiB")
+
+        assert run_check(store=server.url).problems == {"room": "warn"}
+        checked = with_settings()
+        assert (checked.code, checked.problems) == (0, {}) and checked.says("of 1,024 MiB")
+        assert checked.says("PostgreSQL 1") and PASSWORD not in checked.text
+        assert with_settings(fsync="off", autovacuum="off").problems == {"durability": "FAIL", "vacuum": "warn"}
+        assert with_settings(full_page_writes="off").says("Set full_page_writes = on")
+        with PostgresServer(standby_of=server) as standby:
+            wait_for(lambda: sql(server.url, "SELECT FROM pg_stat_replication WHERE state = 'streaming'"))
+            assert with_settings(synchronous_commit="off").problems == {"durability": "warn", "standbys": "warn"}
+            assert with_settings(synchronous_standby_names="*").says("each write waits for *")
+            assert run_check(store=standby.url).says("Name the primary")
+
+
+def test_each_way_to_miss_postgres_has_its_cure(run_check, postgres_url):
+    sql(postgres_url, "CREATE ROLE guest LOGIN PASSWORD 'of-the-guest'")
+    guest = postgres_url.replace(f"gateway:{PASSWORD}", "guest:of-the-guest")
+    for url, cure in [
+        (f"postgresql://127.0.0.1:{free_port()}/store", "Start PostgreSQL"),
+        (postgres_url.replace(PASSWORD, "not-the-password"), "Put the right login"),
+        (f"{postgres_url}-absent", "Create the database"),
+        (f"{postgres_url}?sslmode=require", "Correct sslmode"),
+        (guest, "grant it CREATE"),
+    ]:
+        checked = run_check(store=url)
+        assert (checked.code, checked.problems) == (1, {"reachable": "FAIL"}) and checked.says(cure), checked.text
+    run_check(store=postgres_url)
+    sql(postgres_url, "GRANT ALL ON rg_schema, rg_rows, rg_logs, rg_members, rg_receipts TO guest")
+    assert run_check(store=guest).says("lacks some on rg_leases")

@@ -5,18 +5,24 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from os import urandom
 from time import perf_counter
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
+from proxy.cli.check import postgres
 from proxy.cli.check.findings import Finding, Section, Verdict
 from proxy.settings import MIB, Settings
 from proxy.store.backend import Backend, Delete, Publish, Put, Renew, StoreError, StoreUsage, Transaction, now_ms
 from proxy.store.redis_backend import RedisBackend
+from proxy.store.sqlite_backend import SqliteBackend
 from proxy.store.store import describe, open_backend
+
+if TYPE_CHECKING:  # Its driver is an extra.
+    from proxy.store.postgres_backend import PostgresBackend
 
 _PARTITION = "check"
 _NOTICE_SECONDS = 5
 _NEARLY_FULL = 0.8
 _MAKE_ROOM = "Give it more room (Redis's maxmemory, or the disk), or shorten --retention."
+_SET_MAXMEMORY = "Set Redis's maxmemory, so that it refuses writes before the system kills it."
 
 
 async def check_store(settings: Settings) -> Section:
@@ -28,6 +34,10 @@ async def check_store(settings: Settings) -> Section:
     finally:
         await backend.aclose()
     return Section(f"Store {describe(settings.store)}", findings)
+
+
+def _is_postgres(backend: Backend) -> "TypeGuard[PostgresBackend]":
+    return not isinstance(backend, RedisBackend | SqliteBackend)
 
 
 async def _round_trip(backend: Backend) -> Finding:
@@ -48,7 +58,9 @@ def _remedy(backend: Backend, error: StoreError) -> str:
     cause = error.cause.lower()
     if error.code == "store_full":
         return _MAKE_ROOM
-    if not isinstance(backend, RedisBackend):
+    if _is_postgres(backend):
+        return postgres.remedy(cause)
+    if isinstance(backend, SqliteBackend):
         return "Name a place that this user can write to, with --store sqlite:////absolute/path.db."
     if "permission" in cause:
         return "Allow this Redis user the gateway's keys, channel and commands: ~rg:* &rg:* +@all."
@@ -71,28 +83,31 @@ async def _notices(backend: Backend) -> Finding:
                 pass
     except (StoreError, TimeoutError) as error:
         fix = "Allow pub/sub on the channels &rg:*, in Redis's ACL and in any proxy before it."
+        fix = postgres.NOTICES_FIX if _is_postgres(backend) else fix
         return Finding("FAIL", "notices", error.cause if isinstance(error, StoreError) else "none arrived", fix)
     return Finding("ok", "notices", "delivered")
 
 
 async def _configuration(backend: Backend) -> list[Finding]:
     try:
-        findings = [_room(await backend.usage())]
+        if _is_postgres(backend):
+            return [_room(await backend.usage(), postgres.ROOM_FIX), *await postgres.configuration(backend.query)]
+        findings = [_room(await backend.usage(), _SET_MAXMEMORY)]
         if isinstance(backend, RedisBackend):
             findings += [_eviction(await backend.info("memory")), _persistence(await backend.info("persistence"))]
             findings += _replication(await backend.info("replication"))
     except StoreError as error:
         fix = "See for yourself that it has maxmemory-policy noeviction and appendonly yes. Allow INFO if it has "
         fix += "replicas, or writes will not wait for them."
+        fix = postgres.remedy(error.cause) if _is_postgres(backend) else fix
         return [Finding("warn", "settings", f"it does not show them: {error.cause}", fix)]
     return findings
 
 
-def _room(space: StoreUsage) -> Finding:
+def _room(space: StoreUsage, set_a_limit: str) -> Finding:
     used = f"{space.used / MIB:,.1f} MiB used"
     if not space.capacity:
-        fix = "Set Redis's maxmemory, so that it refuses writes before the system kills it."
-        return Finding("warn", "room", f"{used}, with no limit", fix)
+        return Finding("warn", "room", f"{used}, with no limit", set_a_limit)
     seen = f"{used} of {space.capacity / MIB:,.0f} MiB"
     if space.used > _NEARLY_FULL * space.capacity:
         return Finding("warn", "room", seen, _MAKE_ROOM)
