@@ -10,12 +10,15 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+import msgspec
+
 from proxy.admin.old_rows import OldRows
 from proxy.admin.unattributed import PARTITION
 from proxy.observe.logs import Fields, log
 from proxy.settings import DAY
 from proxy.store.backend import Delete, Guard, Put, Renew, StoreError, Transaction, Write, now_ms
 from proxy.store.store import Store
+from proxy.wire.codec import encode
 from proxy.wire.errors import ApiError
 
 SHORT_SECONDS = 1.0
@@ -30,7 +33,7 @@ _REST, _REST_WHEN_AWAITED = 4, 1
 _CLAIM, _LAST = "claim", "pass"
 _CLAIM_SECONDS = 15
 _POLL_SECONDS = 1.0
-_FAULT_SECONDS = 30
+_FAULT_SECONDS = 300
 
 
 class Pass(NamedTuple):
@@ -38,7 +41,7 @@ class Pass(NamedTuple):
 
     began: float
     ended: float
-    found: float
+    found: int
     """How many rows it indexed."""
 
     @property
@@ -48,7 +51,8 @@ class Pass(NamedTuple):
     def covers(self, moment: float) -> bool:
         """Whether it is safe to take all that was stored before `moment` for indexed."""
         trusted_until = self.ended + min(_TIMES_ITS_LENGTH * self.seconds, _LONGEST_TRUST_SECONDS)
-        return self.began >= moment or (self.seconds > SHORT_SECONDS and not self.found and moment < trusted_until)
+        is_too_long_to_wait_for = self.seconds > WAIT_SECONDS / 2
+        return self.began >= moment or (is_too_long_to_wait_for and not self.found and moment < trusted_until)
 
 
 class Indexer:
@@ -91,8 +95,7 @@ class Indexer:
         while True:
             self._asked.clear()
             if not self._is_awaited and (pause := self._next_due() - time.time()) > 0:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._asked.wait(), pause)
+                await self._rest(pause)
                 continue
             try:
                 if made := await self._next_pass():
@@ -100,10 +103,18 @@ class Indexer:
                     continue
             except StoreError as error:
                 self._is_full = error.code == "store_full"
+                if self._is_full:
+                    log.warning("Records of an older release are not being indexed: the store has too little room")
+                    await self._rest(_FAULT_SECONDS)
             except Exception:
                 log.exception("Indexing failed")
-                await asyncio.sleep(_FAULT_SECONDS)
+                await self._rest(_FAULT_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _rest(self, seconds: float) -> None:
+        """Sleeps, until a request asks for a pass."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._asked.wait(), seconds)
 
     @property
     def _is_awaited(self) -> bool:
@@ -126,7 +137,7 @@ class Indexer:
     async def _next_pass(self) -> Pass | None:
         """A pass of this worker's or another's, or None while another is making one."""
         claim, last = await self._backend.heads([(PARTITION, _CLAIM), (PARTITION, _LAST)])
-        shared = Pass(*map(float, last.state.split())) if last else None
+        shared = msgspec.json.decode(last.state, type=Pass) if last else None
         # One that seems to be from the future is of a clock that runs ahead, and would cover what it has not seen.
         if shared and (self._last.began if self._last else self._started) < shared.began <= time.time():
             return shared
@@ -135,7 +146,7 @@ class Indexer:
     async def _make_pass(self) -> Pass | None:
         began, found, rested_at, self._claimed_at = time.time(), 0, time.monotonic(), 0
         async for keys in self._backend.scan():
-            found += await self._rows.index(keys)
+            found += await self._rows.index(keys, is_urgent=self._is_awaited)
             if time.time() - began > SHORT_SECONDS:
                 if not await self._claim():
                     return None
@@ -145,7 +156,7 @@ class Indexer:
         made = Pass(began, time.time(), found)
         if self._claimed_at:
             kept_until = now_ms() + 7 * DAY * 1000
-            await self._write([Put(_LAST, " ".join(map(repr, made))), Renew(_LAST, kept_until), Delete(_CLAIM)])
+            await self._write([Put(_LAST, encode(made).decode()), Renew(_LAST, kept_until), Delete(_CLAIM)])
         if found:
             log.info(Fields("indexed", {"rows": found, "seconds": round(made.seconds, 1)}))
         return made

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from proxy.admin.unattributed import noting
 from proxy.bounds.holding import Holding
-from proxy.store.backend import Guard, Key, Row, Transaction
+from proxy.store.backend import Guard, Key, Row, StoreError, Transaction
 from proxy.store.catalog import Entry, Reminder, adding, shard_of, short_name
 from proxy.store.item_rows import RowItems
 from proxy.store.pool import POOLED
@@ -29,6 +29,8 @@ type Place = tuple[str, str]
 
 _CATALOGUED = re.compile(r"[rci][0-9a-f]{32}")
 _AT_ONCE = 50
+_FULLEST, _FULLEST_WHEN_URGENT = 0.9, 1.05
+"""The share of the store's capacity at which indexing stops."""
 _UNREADABLE = (ApiError, msgspec.DecodeError, zstandard.ZstdError)
 
 
@@ -36,11 +38,15 @@ class _Facts(NamedTuple):
     """What a record says of itself. Only a response names its user and model."""
 
     created: float = 0
-    names: Json = {}  # noqa: RUF012
+    user: str = ""
     model: str = ""
     status: str = ""
     conversation: str = ""
     """The key of its conversation's head."""
+
+
+type _Rows = dict[Place, tuple[str, _Facts]]
+"""The state and the facts of each."""
 
 
 class OldRows:
@@ -49,21 +55,37 @@ class OldRows:
     def __init__(self, store: Store) -> None:
         self._backend = store.backend
         self._catalog = store.catalog
+        self._is_local = store.is_local
+        self._overfills = False
 
-    async def index(self, keys: Sequence[Key]) -> int:
-        """Gives an entry to each of these that lacks one, and returns how many did."""
+    async def index(self, keys: Sequence[Key], *, is_urgent: bool = False) -> int:
+        """Gives an entry to each of these that lacks one, and returns how many did.
+
+        Entries take room, and must not be what fills the store. But an erasure, which frees room, has to have them.
+        """
         places = [(key.partition, key.key) for key in keys if "." in key.partition and _CATALOGUED.fullmatch(key.key)]
         found = 0
         for some in batched(await self._unlisted(places), _AT_ONCE):
-            found += await self._index(some)
+            if rows := await self._read(some):
+                await self._check_room(is_urgent)
+                found += await self._index(rows)
         return found
+
+    async def _check_room(self, is_urgent: bool) -> None:
+        share = 0.0
+        with suppress(StoreError):  # Some hosted servers do not tell.
+            used, capacity, _ = await self._backend.usage()
+            share = used / capacity if capacity else 0
+        if share > (_FULLEST_WHEN_URGENT if is_urgent else _FULLEST):
+            raise StoreError("too little room for the catalog", full=True)
+        # SQLite's reserve is for the deletions themselves.
+        self._overfills = is_urgent and bool(share) and not self._is_local
 
     async def _unlisted(self, places: Sequence[Place]) -> list[Place]:
         sizes = await self._backend.sizes([(shard_of(partition), key) for partition, key in places]) if places else []
         return [place for place, size in zip(places, sizes, strict=True) if not size]
 
-    async def _index(self, places: Sequence[Place]) -> int:
-        rows = await self._read(places)
+    async def _index(self, rows: _Rows) -> int:
         turns = await self._read([(partition, f"r{key[1:]}") for partition, key in rows if key[0] == "i"])
         # A write of items has the user and the model of the turn that made it, if that is still there.
         for (partition, key), (_, facts) in turns.items():
@@ -73,10 +95,10 @@ class OldRows:
         if failure := next((outcome for outcome in added if isinstance(outcome, BaseException)), None):
             raise failure
         changed = [place for place, is_added in zip(rows, added, strict=True) if not is_added]
-        return len(rows) - len(changed) + (await self._index(changed) if changed else 0)
+        return len(rows) - len(changed) + (await self._index(await self._read(changed)) if changed else 0)
 
-    async def _read(self, places: Sequence[Place]) -> dict[Place, tuple[str, _Facts]]:
-        """The state and the facts of each row that has content."""
+    async def _read(self, places: Sequence[Place]) -> _Rows:
+        """Those of the rows that have content."""
         found = {}
         async with aclosing(read_rows(self._backend, places)) as rows:
             async for partition, key, row in rows:
@@ -91,10 +113,9 @@ class OldRows:
         """Lists the conversations of these turns under their users and models."""
         turns = [(partition, facts) for partition, facts in turns if facts.conversation]
         if unlisted := await self._unlisted(list({(partition, facts.conversation) for partition, facts in turns})):
-            await self._index(unlisted)
+            await self._index(await self._read(unlisted))
         for partition, key, user, model in {
-            (partition, facts.conversation, self._catalog.presumed_owner("", facts.names).user, facts.model)
-            for partition, facts in turns
+            (partition, facts.conversation, facts.user, facts.model) for partition, facts in turns
         }:
 
             def noted(entry: Entry, user: str = user, model: str = model) -> Entry:
@@ -108,7 +129,7 @@ class OldRows:
         if head is None:
             return False
         tenant = Address.of_row(partition, key).tenant
-        owner = self._catalog.presumed_owner(tenant, facts.names)
+        owner = self._catalog.presumed_owner(tenant, {"user": facts.user})
         entry = Entry.new(
             partition,
             key,
@@ -121,11 +142,11 @@ class OldRows:
             is_pooled=POOLED in head.uses.split(),
         )
         first = [*([noting(tenant)] if owner.team == tenant else []), adding(entry)]
-        if await self._backend.apply(partition, Transaction(guards=[Guard(key, state)], first=first)):
+        if await self._backend.apply(partition, Transaction((), [Guard(key, state)], self._overfills, first)):
             return True
         # A Cluster has written the entry all the same. The janitor removes it if the row has gone.
         step = Reminder.of(partition, [key], 0).step
-        await self._backend.apply(step.partition, Transaction(step.writes))
+        await self._backend.apply(step.partition, Transaction(step.writes, even_when_full=True))
         return False
 
 
@@ -140,7 +161,7 @@ async def _facts(key: str, row: Row, held: Holding) -> _Facts | None:
     conversation = locate((response.get("conversation") or {}).get("id", ""), "conv")
     return _Facts(
         response.get("created_at", 0),
-        {name: response.get(name) for name in ("safety_identifier", "user")},
+        response.get("safety_identifier") or response.get("user") or "",
         response.get("model", ""),
         response.get("status", "") if status_of(row) == DONE else status_of(row),
         f"c{conversation.turn}" if conversation else "",

@@ -11,6 +11,7 @@ from redis import Redis
 from proxy.store.records import unpack
 from tests.support import raw_store
 from tests.support.client import KEY, OTHER_KEY, Client
+from tests.support.postgres import sql
 
 ADMIN_KEY, TEAM_ADMIN_KEY, PORTAL_KEY = "operator-key", "team-admin-key", "portal-key"
 TEAMS = {
@@ -60,6 +61,9 @@ def traces(url, *texts):
         found = [subprocess.run(command, capture_output=True, check=True).stdout]
         with raw_store.database(url) as db:
             found += [data for (data,) in db.execute("SELECT data FROM rows UNION ALL SELECT data FROM logs")]
+    elif url.startswith("postgres"):
+        found = [data for pieces in raw_store.contents(url).values() for data in pieces]
+        found.append(repr(sql(url, "SELECT * FROM rg_rows") + sql(url, "SELECT * FROM rg_members")).encode())
     else:
         with Redis.from_url(url) as redis:
             reads = {

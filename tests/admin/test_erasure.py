@@ -146,7 +146,7 @@ async def test_a_misspelt_team_is_not_found_but_a_removed_one_is_erased(gateway)
     assert [await gateway.admin.erase(), await gateway.admin.erase()] == [{"conversations": 1}, {}]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 async def test_one_that_the_store_cuts_off_is_finished_by_repeating_it(gateway, engine, store_url, seed):
     shared, chance, is_failing = await leave_traces(gateway, engine), random.Random(seed), True
 

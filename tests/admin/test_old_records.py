@@ -12,7 +12,7 @@ from proxy.admin import indexer
 from proxy.admin.indexer import Pass
 from proxy.admin.old_rows import OldRows
 from proxy.admin.subject import sign_on_digest
-from proxy.store.backend import Key, Put, Renew, StoreError, Transaction, now_ms
+from proxy.store.backend import Key, Put, Renew, Transaction, now_ms
 from proxy.store.turns import Address
 from tests.admin.operator import TEAMS, ids_of, on_one_store, signed_on, traces
 from tests.store.test_format import into_redis, into_sqlite
@@ -20,6 +20,7 @@ from tests.support import raw_store
 from tests.support.client import user
 from tests.support.conversations import Conversation
 from tests.support.polling import wait_until_finished
+from tests.support.postgres import sql
 from tests.support.processes import until
 from tests.support.store_spies import intercept_store, record_store_calls
 
@@ -32,6 +33,9 @@ def forget_catalog(url):
                 "PRAGMA secure_delete = ON; BEGIN IMMEDIATE; DELETE FROM rows WHERE tree LIKE 'catalog%';"
                 "DELETE FROM members WHERE tree LIKE 'catalog%'; COMMIT"
             )
+    elif url.startswith("postgres"):
+        gone = "DELETE FROM {} WHERE partition LIKE 'catalog%'"
+        sql(url, f"WITH members AS ({gone.format('rg_members')}) {gone.format('rg_rows')}")
     else:
         with Redis.from_url(url) as redis:
             redis.delete(*redis.keys("rg:{catalog*"))
@@ -53,6 +57,7 @@ def hold_scans(backend_class, monkeypatch):
     return resume, scanners
 
 
+@pytest.mark.parametrize("store_kind", ["redis", "sqlite"])
 @pytest.mark.parametrize("version", [1, 2])
 async def test_the_samples_of_earlier_formats(start, store_url, version):
     sample = json.loads((Path(__file__).parents[1] / f"store/samples/format_{version}.json").read_text())
@@ -188,26 +193,25 @@ async def test_a_long_pass_is_made_by_one_worker_and_until_then_an_erasure_is_a_
     assert (await first.get(f"/v1/responses/{response['id']}")).status_code == 404
 
 
-@on_one_store
-async def test_a_full_store_says_why_it_is_not_indexed(gateway, store_url, monkeypatch):
-    monkeypatch.setattr(indexer, "WAIT_SECONDS", 0.1)
-    await gateway.create(input="a")
-
-    def wrap(_, apply):
-        async def full(partition, transaction):
-            if not transaction.even_when_full:
-                raise StoreError("full", full=True)
-            return await apply(partition, transaction)
-
-        return full
-
-    intercept_store(gateway, wrap, "apply")
+@pytest.mark.parametrize("store_kind", ["redis"])
+async def test_a_full_store_is_indexed_only_for_an_erasure_and_not_far_past_its_limit(start, store_url, monkeypatch):
+    old = await start()
+    await old.create(input="a")
+    await old.stop()
     forget_catalog(store_url)
-
-    async def says_so():
-        return "no room" in (await gateway.admin.delete("/admin/data?tenant=team")).text
-
-    await until(says_so)
+    monkeypatch.setattr(indexer, "_POLL_SECONDS", 0.01)
+    with Redis.from_url(store_url) as redis:
+        redis.setrange("ballast", 40_000_000, "x")
+        redis.config_set("maxmemory", int((used := redis.info("memory")["used_memory"]) / 0.95))
+        gateway = await start()
+        await until(lambda: gateway.inside.admin.indexer._is_full)
+        assert await gateway.admin.ids() == []
+        redis.config_set("maxmemory", used // 2)
+        with monkeypatch.context() as patch:
+            patch.setattr(indexer, "WAIT_SECONDS", 0.1)
+            assert "no room" in (await gateway.admin.delete("/admin/data?tenant=team")).text
+        redis.config_set("maxmemory", int(used / 1.01))
+        assert await gateway.admin.erase() == {"responses": 1}
 
 
 @pytest.mark.parametrize(
