@@ -1,6 +1,6 @@
-"""Runs mixed traffic on two replicas while it kills and stalls them, their engines and Redis, and then checks that
-nothing acknowledged was lost, that no tool ran twice and that a greedy team locked nobody out. It stays on loopback,
-and needs Linux and redis-server."""
+"""Runs mixed traffic on two replicas while it kills and stalls them, their engines and the store, and then checks
+that nothing acknowledged was lost, that no tool ran twice and that a greedy team locked nobody out. It stays on
+loopback, and needs Linux and redis-server or PostgreSQL."""
 
 import argparse
 import shutil
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--users", type=positive, default=64, metavar="N", help="clients at once (default: %(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="chooses the faults and the traffic, though not their timing")
     add("--seconds", type=positive, default=1800, metavar="N", help="fail after this long (default: %(default)s)")
+    add("--store", choices=("redis", "postgres"), default="redis", help="the kind of store (default: %(default)s)")
     add("--no-persistence", action="store_true", help="let a killed Redis forget, to see the ledger catch it")
     add("--quiet", action="store_true", help="do not print each fault")
     return parser.parse_args()
@@ -39,14 +40,14 @@ def main() -> int:
     given = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
-    with running(folder, users=given.users, persistence=not given.no_persistence) as cluster:
+    with running(folder, users=given.users, kind=given.store, persistence=not given.no_persistence) as cluster:
         run = Run(
             cluster, seed=given.seed, turns=given.turns, faults=given.faults, users=given.users, verbose=not given.quiet
         )
         uvloop.run(run.run(given.seconds))
     print(report(run.ledger, run.inflicted, run.notes))
     if run.ledger.violations:
-        print(f"The logs and Redis's files are in {folder}")
+        print(f"The logs and the store's files are in {folder}")
         return 1
     shutil.rmtree(folder)
     return 0

@@ -1,4 +1,4 @@
-"""Two replicas, two engines, an MCP server and a Sentinel group, as processes."""
+"""Two replicas, two engines, an MCP server and a store, as processes."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from soak.part import Part
 from soak.payments import Payments
+from soak.postgres import Postgres
 from soak.redis_group import RedisGroup
 from soak.script import CAPPED, GREEDY, METERED, QUIET, TENANTS
 from tests.support.processes import GatewayServer, Server, free_port
@@ -30,11 +31,14 @@ _TEAM_LIMITS = f"""
     """
 
 
+type Store = RedisGroup | Postgres
+
+
 @dataclass
 class Cluster:
     replicas: list[Part]
     engines: list[Part]
-    redis: RedisGroup
+    store: Store
     payments: Payments
     places: int
     """A replica's limit on turns in flight, and on those that are queued."""
@@ -50,21 +54,21 @@ def key_of(tenant: str) -> str:
 
 
 @contextmanager
-def running(folder: Path, *, users: int, persistence: bool) -> Iterator[Cluster]:
+def running(folder: Path, *, users: int, kind: str, persistence: bool) -> Iterator[Cluster]:
     # The greedy team may take seven eighths. The rest is enough for everyone else, even on one replica.
     places = 8 * (users + 16)
     with ExitStack() as stack:
-        redis = RedisGroup(stack, folder, persistence=persistence)
+        store = Postgres(stack, folder) if kind == "postgres" else RedisGroup(stack, folder, persistence=persistence)
         engines = [Part(f"engine {number}", stack.enter_context(_serve("engine", folder))) for number in (1, 2)]
         tool = stack.enter_context(_serve("mcp_server", folder, journal := folder / "payments"))
         payments = Payments(f"http://127.0.0.1:{tool.port}/mcp", stack.enter_context(journal.open()))
         (config := folder / "gateway.toml").write_text(_TEAM_LIMITS)
-        flags = [*_FLAGS.split(), f"--config={config}", f"--store={redis.url}", f"--mcp-allow={payments.url}"]
+        flags = [*_FLAGS.split(), f"--config={config}", f"--store={store.url}", f"--mcp-allow={payments.url}"]
         flags += [f"--max-turns={places}", f"--max-queued={places}"]
         flags += [f"--upstream={engine.url}" for engine in engines]
         flags += [f"--api-key={tenant}:{key_of(tenant)}" for tenant in (*TENANTS, QUIET, GREEDY, CAPPED, METERED)]
         replicas = [Part(f"replica {number}", stack.enter_context(GatewayServer(folder, *flags))) for number in (1, 2)]
-        yield Cluster(replicas, engines, redis, payments, places)
+        yield Cluster(replicas, engines, store, payments, places)
 
 
 def _serve(module: str, folder: Path, *arguments: object) -> Server:

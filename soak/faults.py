@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 
-from soak.cluster import Cluster
+from soak.cluster import Cluster, Store
 from soak.ledger import Ledger, Violation
 from soak.part import Part
-from soak.redis_group import RedisGroup
 from soak.timeline import PAUSE
 
 SURVIVOR_KILLED_UNTIL = 0.25
@@ -20,18 +19,22 @@ _CALM_AFTER_PAUSE = 4
 _KINDS = {
     "replica kill": (14, 0.5),
     "Redis failover": (0, 0),
+    "PostgreSQL connection loss": (0, 0),
+    "PostgreSQL stall": (7, 1.5),
     "Redis primary stall": (7, 1.5),
     PAUSE: (12, 1.5),
     "Redis primary kill": (6, 4),
+    "PostgreSQL kill": (6, 4),
     "engine stall": (6, 1.5),
     "replica stall": (15, 1.5),
     "engine kill": (6, 0.5),
     "Redis primary hang": (7, 1.5),
+    "PostgreSQL restart": (6, 0.5),
     "Redis replica kill": (6, 0.5),
     "Redis replica stall": (7, 1.5),
 }
 
-type Parts = list[Part | RedisGroup]
+type Parts = list[Part | Store]
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,11 @@ class Fault:
 def plan(cluster: Cluster, total: int, rng: Random) -> list[Fault]:
     """In rounds that each hold every kind once. The first round is one of the long ones, so a short run has them."""
 
+    possible = [kind for kind in _KINDS if kind in cluster.store.faults or not kind.startswith(("Redis", "PostgreSQL"))]
+
     def kinds() -> Iterator[tuple[str, bool]]:
-        for number, start in enumerate(range(0, total, len(_KINDS))):
-            chosen = list(_KINDS)[: total - start]
+        for number, start in enumerate(range(0, total, len(possible))):
+            chosen = possible[: total - start]
             yield from ((kind, number % _LONG_ROUND_EVERY == 0) for kind in rng.sample(chosen, len(chosen)))
 
     faults: list[Fault] = []
@@ -68,18 +73,10 @@ def _aim(cluster: Cluster, kind: str, due: float, rng: Random) -> tuple[Parts, C
         await asyncio.gather(*(replica.stall(seconds) for replica in cluster.replicas))
         await asyncio.sleep(min(seconds, _CALM_AFTER_PAUSE))
 
-    redis = cluster.redis
     if kind == PAUSE:  # It comes alone, so that no other fault can excuse what it breaks.
-        return [*cluster.replicas, *cluster.engines, redis], pause
-    if kind.startswith("Redis"):
-        return [redis], {
-            "Redis failover": lambda _: redis.fail_over(),
-            "Redis primary stall": redis.stall_primary,
-            "Redis primary kill": redis.kill_primary,
-            "Redis primary hang": redis.hang_primary,
-            "Redis replica kill": redis.kill_replica,
-            "Redis replica stall": redis.stall_replica,
-        }[kind]
+        return [*cluster.replicas, *cluster.engines, cluster.store], pause
+    if kind in cluster.store.faults:
+        return [cluster.store], cluster.store.faults[kind]
     spared = cluster.survivor if kind == "replica kill" and due > SURVIVOR_KILLED_UNTIL else None
     parts = cluster.replicas if kind.startswith("replica") else cluster.engines
     part = rng.choice([part for part in parts if part is not spared])

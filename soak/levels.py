@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import aiohttp
 
-from soak.cluster import CACHE_BYTES, MAX_MEMORY, METRICS_KEY, MIB
+from soak.cluster import CACHE_BYTES, MAX_MEMORY, METRICS_KEY, MIB, Store
 from soak.ledger import require
 from soak.part import Part
-from soak.redis_group import RedisGroup
 
 _ALLOCATOR_SLACK = 12 * MIB
 _STORE_POOL = 3 * 33
-"""A replica keeps its connections to each Redis server: up to 32 for commands, and one for notices."""
+"""A replica keeps its connections: to each Redis server up to 32 and one for notices, and fewer to PostgreSQL."""
 _SETTLE_SECONDS = 60
 _METRICS = ("process_resident_memory_bytes", "rg_tasks", "rg_background_turns")
 
@@ -30,19 +29,21 @@ class Level(NamedTuple):
     """Apart from those that are pooled."""
 
     def __str__(self) -> str:
-        return f"{self.memory / MIB:.0f} MiB, {self.tasks:.0f} tasks, {self.sockets} sockets + {self.pooled} to Redis"
+        return (
+            f"{self.memory / MIB:.0f} MiB, {self.tasks:.0f} tasks, {self.sockets} sockets + {self.pooled} to the store"
+        )
 
     def is_back_to(self, rest: "Level") -> bool:
         is_idle = self.tasks <= rest.tasks and not self.background_turns
         return is_idle and self.sockets <= rest.sockets and self.pooled <= _STORE_POOL
 
 
-async def level_of(replica: Part, redis: RedisGroup) -> Level:
+async def level_of(replica: Part, store: Store) -> Level:
     headers = {"authorization": f"Bearer {METRICS_KEY}"}
     async with aiohttp.request("GET", f"{replica.url}/metrics", headers=headers) as reply:
         text = await reply.text()
     memory, tasks, turns = (sum(map(float, re.findall(rf"(?m)^{name}\b.* (\S+)$", text))) for name in _METRICS)
-    return Level(memory, tasks, turns, *_sockets(replica.server.process.pid, redis.ports))
+    return Level(memory, tasks, turns, *_sockets(replica.server.process.pid, store.ports))
 
 
 def _sockets(pid: int, ports: list[int]) -> tuple[int, int]:
@@ -56,21 +57,21 @@ def _sockets(pid: int, ports: list[int]) -> tuple[int, int]:
     return len(to_ports), len(held - to_ports)
 
 
-async def at_rest(replica: Part, redis: RedisGroup) -> Level:
+async def at_rest(replica: Part, store: Store) -> Level:
     """The highest of a few readings, since probes and renewals come and go."""
     readings = []
     for _ in range(6):
         await asyncio.sleep(0.5)
-        readings.append(await level_of(replica, redis))
+        readings.append(await level_of(replica, store))
     rest = Level(*map(max, zip(*readings, strict=True)))
     require(rest.memory and rest.tasks, "/metrics gives memory and tasks", replica.name, rest)
     return rest
 
 
-async def settled(replica: Part, redis: RedisGroup, rest: Level) -> Level:
+async def settled(replica: Part, store: Store, rest: Level) -> Level:
     """Waits for idle connections to close and for the last work to end."""
     for _ in range(2 * _SETTLE_SECONDS):
-        if (level := await level_of(replica, redis)).is_back_to(rest):
+        if (level := await level_of(replica, store)).is_back_to(rest):
             break
         await asyncio.sleep(0.5)
     return level

@@ -49,6 +49,14 @@ class RedisGroup:
         self._wait(self._is_whole)
         self.ports = [part.server.port for part in (*self._nodes, *self._sentinels)]
         self.url = f"redis+sentinel://{','.join(f'127.0.0.1:{each.server.port}' for each in self._sentinels)}/main/0"
+        self.faults = {
+            "Redis failover": lambda _: self.fail_over(),
+            "Redis primary stall": self.stall_primary,
+            "Redis primary kill": self.kill_primary,
+            "Redis primary hang": self.hang_primary,
+            "Redis replica kill": self.kill_replica,
+            "Redis replica stall": self.stall_replica,
+        }
 
     def _start(self, settings: str, *flags: str) -> Part:
         """From a file, since that is where a server notes its role for its next start."""

@@ -53,7 +53,7 @@ class Run:
 
     async def _stages(self) -> None:
         cluster = self._cluster
-        rest = await asyncio.gather(*(levels.at_rest(replica, cluster.redis) for replica in cluster.replicas))
+        rest = await asyncio.gather(*(levels.at_rest(replica, cluster.store) for replica in cluster.replicas))
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             client_of = partial(self._client, http, Random(self._seed))
             greedy = Greedy(client_of(GREEDY), cluster.places, Story(client_of(QUIET), lambda: True).visit)
@@ -64,7 +64,7 @@ class Run:
             with self._timed("audit"):
                 await audit(self.ledger, client_of)
         for replica, before in zip(cluster.replicas, rest, strict=True):
-            after = await levels.settled(replica, cluster.redis, before)
+            after = await levels.settled(replica, cluster.store, before)
             halfway = f"; halfway, under load, {warm}" if replica is cluster.survivor else ""
             peak = f"peak {replica.peak_memory() / MIB:.0f} of {MAX_MEMORY // MIB} MiB"
             self.notes.append(f"{replica.name}: {peak}; at the start {before}{halfway}; at the end {after}")
@@ -132,7 +132,7 @@ class Run:
                 await self._flood(greedy, flood, replica)
                 await asyncio.sleep(min(self._turns / 10_000, 6))  # So that floods do not dominate a long run.
             if is_last_life:
-                readings.append((self._progress(), await levels.level_of(survivor, cluster.redis)))
+                readings.append((self._progress(), await levels.level_of(survivor, cluster.store)))
 
     def _client(self, http: aiohttp.ClientSession, rng: Random, tenant: str) -> Client:
         return Client(http, self._cluster.replicas, self.ledger, rng, tenant)
