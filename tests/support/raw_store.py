@@ -21,7 +21,7 @@ def file_bytes(url):
 
 
 def contents(url):
-    """The data of each row and log, by (tree, key), without the secrets and the workers' beats."""
+    """The data of each row and log, by (tree, key), without the secrets, the usage and the workers' beats."""
     found = {}
     if url.startswith("sqlite:"):
         with database(url) as db:
@@ -41,7 +41,7 @@ def contents(url):
                     continue
                 rows = [fields for _, fields in redis.xrange(name)] if kind == b"stream" else [redis.hgetall(name)]
                 found[tuple(name.decode().removeprefix("rg:{").split("}:"))] = [row.get(b"d", b"") for row in rows]
-    return {place: pieces for place, pieces in found.items() if place[0] not in ("secrets", "workers")}
+    return {place: pieces for place, pieces in found.items() if place[0] not in ("secrets", "usage", "workers")}
 
 
 def size(url):
