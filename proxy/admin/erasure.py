@@ -5,10 +5,11 @@ Each record goes before the entry that finds it, so an erasure that is cut off c
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 from msgspec.structs import replace
+from zstandard import ZstdError
 
 from proxy.admin.item_writes import read_pieces, read_writes
 from proxy.admin.listing import id_of
@@ -66,7 +67,8 @@ class Erasure:
 
     async def _erase_response(self, entry: Entry) -> None:
         address = Address.of_row(entry.partition, entry.key)
-        await self._erase_results(entry)
+        with suppress(DecodeError, ZstdError):  # A damaged record can still be deleted.
+            await self._erase_results(entry)
         has_events = bool(await self._store.backend.read_log(entry.partition, address.log, 0, 1))
         if await self._store.turns.delete(address):
             self.erased.responses += 1

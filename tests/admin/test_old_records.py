@@ -135,12 +135,13 @@ async def test_those_of_a_team_that_has_left_the_settings_are_found_by_its_name(
 
 
 @on_one_store
-async def test_a_record_that_cannot_be_read_holds_up_nobody_elses_erasure(gateway):
+async def test_a_record_that_cannot_be_read_is_listed_and_erased(gateway):
     key, expires = "r" + "0" * 32, now_ms() + 60_000
     damaged = Transaction([Put(key, "done", data=b"\1\0{"), Renew(key, expires)])
     await gateway.store.backend.apply(f"{sign_on_digest('others', '')}.{'0' * 16}", damaged)
     assert await gateway.admin.erase() == {}
     assert await gateway.admin.ids(tenant="others") == [f"resp_{'0' * 48}"]
+    assert await gateway.admin.erase("others") == {"responses": 1}
 
 
 async def test_a_row_that_is_deleted_while_it_is_indexed_gets_no_entry(gateway, store_url):
