@@ -2,6 +2,7 @@
 # RG_UPSTREAM=http://vllm:8000 docker compose --profile vllm up   with vLLM on the GPUs
 # RG_UPSTREAM=http://cpu:8000 docker compose --profile cpu up     with a small model on the CPU
 # docker compose --profile monitoring up                          with Prometheus and Grafana
+# RG_STORE=postgresql://gateway@postgres/gateway docker compose --profile postgres up     on PostgreSQL
 #
 # Settings go in .env: see .env.example and docs/deploy.md.
 name: responses-gateway
@@ -39,6 +40,9 @@ services:
     depends_on:
       redis:
         condition: service_healthy
+      postgres:
+        condition: service_healthy
+        required: false
     read_only: true
     tmpfs: [/tmp] # workers share their metrics here
     cap_drop: [ALL]
@@ -65,6 +69,26 @@ services:
     read_only: true
     healthcheck:
       test: [CMD, redis-cli, -e, ping] # -e: fail while Redis is still loading its file
+      interval: 2s
+      timeout: 3s
+      retries: 5
+      start_period: 5m
+
+  postgres:
+    <<: *service
+    profiles: [postgres]
+    image: postgres:18.6-alpine
+    environment:
+      POSTGRES_USER: gateway
+      POSTGRES_DB: gateway
+      POSTGRES_HOST_AUTH_METHOD: trust
+    volumes: ["postgres:/var/lib/postgresql"]
+    networks: [store]
+    shm_size: 256mb
+    stop_grace_period: 60s
+    healthcheck:
+      # Over TCP, since the server that sets up a new volume listens only on its socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, gateway]
       interval: 2s
       timeout: 3s
       retries: 5
@@ -146,11 +170,12 @@ services:
 
 networks:
   store:
-    internal: true # Redis has no password, so only the gateway shares a network with it
+    internal: true # the stores have no password, so only the gateway shares a network with them
 
 volumes:
   metrics-key:
   redis:
+  postgres:
   vllm:
   cpu:
   prometheus:

@@ -7,7 +7,7 @@ from proxy.settings import Settings
 from tests.deploy.compose import ROOT, resolve
 from tests.deploy.image import instructions
 
-PROFILES = {"vllm": {"vllm"}, "cpu": {"cpu"}, "monitoring": {"prometheus", "grafana"}}
+PROFILES = {"vllm": {"vllm"}, "cpu": {"cpu"}, "postgres": {"postgres"}, "monitoring": {"prometheus", "grafana"}}
 
 
 def flag(command, name):
@@ -39,12 +39,21 @@ def test_nothing_is_published_beyond_loopback(everything):
     assert published == {("gateway", "127.0.0.1"), ("prometheus", "127.0.0.1"), ("grafana", "127.0.0.1")}
 
 
-def test_only_the_gateway_shares_a_network_with_redis(everything):
-    networks = everything["redis"]["networks"].keys()
+@pytest.mark.parametrize("store", ["redis", "postgres"])
+def test_only_the_gateway_shares_a_network_with_the_stores(everything, store):
+    networks = everything[store]["networks"].keys()
     assert {name for name, service in everything.items() if networks & service["networks"].keys()} == {
         "gateway",
+        "postgres",
         "redis",
     }
+
+
+def test_the_documented_postgres_url_names_the_profiles_database(everything):
+    made = everything["postgres"]["environment"]
+    store = f"RG_STORE=postgresql://{made['POSTGRES_USER']}@postgres/{made['POSTGRES_DB']}"
+    for page in ("compose.yaml", "docs/deploy.md"):
+        assert store in (ROOT / page).read_text()
 
 
 @pytest.mark.parametrize("engine", ["vllm", "cpu"])
@@ -69,7 +78,7 @@ def test_every_image_is_pinned_and_every_mounted_file_exists(everything, tmp_pat
     for build in (service["build"] for service in everything.values() if "build" in service):
         dockerfile = ROOT / Path(build["context"]).relative_to(tmp_path) / build["dockerfile"]
         images.append(instructions(dockerfile)[0][1])
-    assert [image for image in images if not re.search(r":v?\d+\.\d+\.\d+", image)] == []
+    assert [image for image in images if not re.search(r":v?\d+\.\d+\.\d+|^postgres:\d+\.\d+", image)] == []
 
     mounts = [mount for service in everything.values() for mount in service.get("volumes", [])]
     files = [ROOT / Path(mount["source"]).relative_to(tmp_path) for mount in mounts if mount["type"] == "bind"]

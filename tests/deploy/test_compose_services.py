@@ -4,9 +4,11 @@ import subprocess
 
 import pytest
 
-from tests.deploy.compose import ROOT
+from tests.deploy.compose import ROOT, resolve
 from tests.deploy.containers import Gateway, compose_services, remembered, succeeds, wait_for_status
 from tests.support.client import KEY, after
+from tests.support.postgres import PASSWORD, PostgresServer, sql
+from tests.support.postgres_program import postgres_programs
 
 OPENED = "GATEWAY_ADDRESS=0.0.0.0\n"
 API_KEY = f"RG_API_KEY=team:{KEY}\n"
@@ -78,6 +80,39 @@ async def test_the_documented_backup_restores(image, engine, tmp_path):
         await wait_for_status(client, "/ready")
         assert await remembered(client, kept) == ["before"]
         assert (await client.refused(input="more", **after(lost)))["code"] == "previous_response_not_found"
+
+
+async def test_the_documented_move_to_postgres_and_its_backup_restore(image, engine, tmp_path):
+    old, redis = compose_services(tmp_path, image, engine)
+    with redis.up(), PostgresServer() as postgres:
+        sql(postgres.url, "CREATE DATABASE gateway")
+        url = postgres.url.removesuffix("postgres") + "gateway"
+        env = old.env | {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "PGPASSWORD": PASSWORD}
+
+        def in_container(command, **options):
+            program = postgres_programs() / command[0]
+            return subprocess.run(
+                [program, *command[1:]], env=env, check=True, stdout=subprocess.PIPE, **options
+            ).stdout
+
+        in_container(resolve(tmp_path, "postgres")["services"]["postgres"]["healthcheck"]["test"][1:])
+        with old.up():
+            await wait_for_status(old.client, "/ready")
+            kept = await old.client.create(input="on Redis")
+        *migrate, _ = documented(r"docker compose --profile postgres run --rm gateway (.*)")
+        assert succeeds([*old.command, *migrate, url], env=old.env)
+
+        (folder := tmp_path / "new").mkdir()
+        new = Gateway(folder, image, {"RG_UPSTREAM": engine.url, "RG_STORE": url})
+        with new.up():
+            await wait_for_status(new.client, "/ready")
+            backup = in_container(documented(r"exec -T postgres (.*) > backup.dump"))
+            lost = await new.client.create(input="after", **after(kept))
+        in_container(documented(r"exec -T postgres (.*) < backup.dump"), input=backup)
+        with new.up():
+            await wait_for_status(new.client, "/ready")
+            assert await remembered(new.client, kept) == ["on Redis"]
+            assert (await new.client.refused(input="more", **after(lost)))["code"] == "previous_response_not_found"
 
 
 async def test_the_image_alone_stores_in_its_data_folder(image, engine, tmp_path):
