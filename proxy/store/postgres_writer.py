@@ -94,12 +94,16 @@ class PostgresWriter:
         return change.result
 
     async def _keep_sending(self) -> None:
+        batch: list[_Change] = []
         try:
             while batch := self._next_batch():
                 await self._settle(batch)
                 self._fail_waiting(_QUEUE_SECONDS, "PostgreSQL does not keep up with the writes")
-        finally:
+        finally:  # Anything is left only if this has been cut short.
             self._sender = None
+            self._fail_waiting(0, "the write was never sent")
+            for change in batch:
+                change.settle(StoreError("the write was cut short", in_doubt=True))
 
     def _next_batch(self) -> list[_Change]:
         batch: list[_Change] = []
@@ -126,10 +130,6 @@ class PostgresWriter:
         except StoreError as error:
             outcomes = [error] * len(batch)
             self._fail_waiting(_RETRY_SECONDS, error.cause)
-        except BaseException:
-            for change in batch:
-                change.settle(StoreError("the write was cut short", in_doubt=True))
-            raise
         for nth, change in enumerate(batch):
             change.settle(outcomes[nth])
 

@@ -18,6 +18,7 @@ from proxy.store.backend import (
     NEVER,
     AddMember,
     Append,
+    Delete,
     Guard,
     Increment,
     Publish,
@@ -247,6 +248,19 @@ async def test_a_write_whose_caller_has_left_is_not_sent(opened, postgres_url):
     assert await count(backend) == 1
 
 
+async def test_closing_leaves_no_write_waiting(opened, postgres_url):
+    async with Relay(postgres_url) as relay:
+        backend = opened(relay.url)
+        await backend.apply("t", COUNTING)
+        relay.passes.clear()
+        writes = []
+        for _ in range(2):
+            writes.append(asyncio.create_task(failure_of(backend.apply("t", COUNTING))))
+            await asyncio.sleep(0.05)
+        await backend.aclose()
+        assert [(await write).in_doubt for write in writes] == [True, False]
+
+
 async def test_a_large_record_goes_in_and_out_whole(opened, postgres_url):
     backend, data = opened(postgres_url), random.Random(0).randbytes(10 << 20)
     await asyncio.gather(*(backend.apply("t", Transaction([Put(key, data=data), Renew(key, NEVER)])) for key in "ab"))
@@ -278,6 +292,39 @@ async def test_a_full_disk_fails_the_turn_and_heals(start_asgi_gateway, store_ur
     sql(store_url, "DROP TRIGGER is_full ON rg_rows")
     await gateway.create(input=text, **after(kept))
     assert not await gateway.store.is_full()
+
+
+@pytest.fixture
+def on_small_disk(shared_postgres):
+    """The URL of a database whose tables have a file system of 16 MiB. The write-ahead log is elsewhere."""
+    (folder := shared_postgres.folder / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("this user may not mount a file system")
+    try:
+        hand_over(folder)
+        sql(shared_postgres.url, f"CREATE TABLESPACE small LOCATION '{folder}'")
+        yield (url := shared_postgres.new_database("TABLESPACE small"))
+        shared_postgres.drop_database(url)
+        sql(shared_postgres.url, "DROP TABLESPACE small")
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+async def test_a_disk_that_is_really_full_reads_deletes_and_heals_after_a_vacuum(
+    opened, on_small_disk, shared_postgres
+):
+    (spare := shared_postgres.folder / "disk/spare").write_bytes(bytes(64 << 10))
+    backend, data, keys = opened(on_small_disk), random.Random(0).randbytes(100_000), []
+    with pytest.raises(StoreError) as raised:
+        for key in map(str, range(200)):
+            await backend.apply("t", Transaction([Put(key, data=data), Renew(key, NEVER)]))
+            keys.append(key)
+    assert (raised.value.code, raised.value.in_doubt) == ("store_full", False)
+    assert (await backend.read([("t", keys[-1])]))[0].data == data
+    await backend.apply("t", Transaction([*map(Delete, keys)], even_when_full=True))
+    spare.unlink()  # A vacuum needs a few pages itself.
+    sql(on_small_disk, "VACUUM rg_rows")
+    assert await backend.apply("t", Transaction([Put("a", data=data), Renew("a", NEVER)]))
 
 
 # Faults
