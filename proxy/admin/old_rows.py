@@ -14,13 +14,14 @@ from msgspec.structs import replace
 from proxy.admin.unattributed import noting
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Guard, Key, Row, StoreError, Transaction
-from proxy.store.catalog import Entry, Reminder, adding, shard_of, short_name
+from proxy.store.catalog import Entry, Reminder, adding, shard_of
 from proxy.store.item_rows import RowItems
 from proxy.store.pool import POOLED
 from proxy.store.reading import read_rows
 from proxy.store.records import TurnRecord, inflate_value
 from proxy.store.store import Store
 from proxy.store.turns import DONE, Address, status_of
+from proxy.wire.caller import short_name
 from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError
 from proxy.wire.ids import locate

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
-from proxy.store.catalog import Catalog, Entry, EntryKind, Filter, short_name
-from proxy.wire.caller import tenant_digest
+from proxy.store.catalog import Catalog, Entry, EntryKind, Filter
+from proxy.wire.caller import short_name, tenant_digest
 
 
 class Subject(NamedTuple):

@@ -243,6 +243,6 @@ class LeaseReaper:
             raise unauthorized("Its tenant has been removed.")
         stored = taken.stored
         request = parse_request(restart.request | {"input": Raw(stored.input)})
-        plan = await self._planner.plan(ticket, request, locator=taken.claim.address.locator, is_stored=True)
+        plan = await self._planner.plan(ticket, request, locator=taken.claim.address.locator, is_restart=True)
         known = {"created_at": stored.response["created_at"], "status": status_of(stored.row)}
         return replace(plan, response=plan.response | known)

@@ -32,7 +32,7 @@ class TakenTurn(NamedTuple):
 async def take_over(jobs: Jobs, address: Address) -> TakenTurn | None:
     """Shuts the turn's owner out. Returns None if the turn is over already."""
     if taken := await jobs.take_over(address):
-        return TakenTurn(*taken, await jobs.logged_events(address))
+        return TakenTurn(*taken, await jobs.logged_events(taken[0]))
     return None
 
 

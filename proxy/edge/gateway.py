@@ -84,7 +84,7 @@ class Gateway:
         self.limits = limits = Limits(live, store, self._tasks)
         self.in_flight = limits.in_flight
         self.admission = Admission(limits, self.router, self._tracer)
-        self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, store.quota, live)
+        self.planner = Planner(self.loader, self.inputs, toolsets, registry, self.upstream_auth, store, live)
         self.resources = TurnResources(store, self.loader, reader, registry, self._tasks)
 
         queue = BackgroundQueue(live)

@@ -41,7 +41,7 @@ async def referenced_items(backend: Backend, tenant: str, names: Iterable[str]) 
                         items = await RowItems.read(row, held)
                         if key == address.items:
                             pieces += [(partition, piece_key(key, at)) for at in range(0, items.first, PIECE_ITEMS)]
-                        # Positions count the input too.
+                        # A row that came without its input has its output at the wrong positions.
                         named_places = places[address] if with_input or items.inputs else set()
                         async with aclosing(_named_items(address, key, items, wanted[address], named_places)) as found:
                             async for named in found:

@@ -23,6 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from proxy.memory_plan import LEAST_MEMORY, MemoryPlan, plan_memory
+from proxy.settings.admin_keys import check_admin_keys
 from proxy.settings.engine import EngineKind, EngineSettings, EngineUrl, MessageShape
 from proxy.settings.model import NO_MODEL_SETTINGS, ModelSettings, combined
 from proxy.settings.tenant import LONGEST_RETENTION, TenantSettings
@@ -210,6 +211,7 @@ class Settings(BaseSettings):
                 raise ValueError(f"tenant {name} shares a key with another tenant; give each its own")
             if tenant.sign_on_proxy and not self.tenant_header:
                 raise ValueError(f"tenant {name} is a sign-on proxy; name its header with --tenant-header")
+        check_admin_keys(self.admin_key, self.metrics_key, self.tenants())
         self.memory_plan()
         if self.tenant and not owners:
             raise ValueError("no tenant has a key; give one `keys`, or add --api-key TENANT:KEY")

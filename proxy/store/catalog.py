@@ -33,7 +33,7 @@ from proxy.store.backend import (
 )
 from proxy.store.pool import pool_of, releasing
 from proxy.store.records import pack_plain, unpack_value
-from proxy.wire.caller import tenant_digest
+from proxy.wire.caller import short_name, tenant_digest
 from proxy.wire.codec import Json, encode
 
 type EntryKind = Literal["r", "c", "i"]
@@ -46,7 +46,6 @@ ENTRY_OVERHEAD = 1280
 """About what an entry, its indexes and the key of its row take in Redis."""
 _DUE = "due"
 _TIME_DIGITS, _DUE_DIGITS = 14, 12
-_LONGEST_NAME = 256
 _AT_ONCE = 100
 _MEMBERS_PER_SHARD = 16
 _CURSOR_SECONDS = 3600
@@ -69,7 +68,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     """In microseconds since the Unix epoch."""
     team: str
     users: tuple[str, ...]
-    """Only a conversation can have several, and so it is with `models`."""
+    """Only a conversation has more than one user, or more than one model."""
     models: tuple[str, ...]
     status: str
     size: int
@@ -130,12 +129,7 @@ class Filter(NamedTuple):
 
 
 type Revise = Callable[[list[Entry]], Awaitable[Sequence[Entry | None]]]
-"""Gives for each entry what it is to become. None removes it."""
-
-
-def short_name(name: str) -> str:
-    """A user's or a model's name as the catalog keeps it. A very long one ends in a digest."""
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 33]}…{xxh3_128_hexdigest(name.encode())}"
+"""Gives for each entry what it is to become, with the same age and team. None removes it."""
 
 
 def shard_of(partition: str) -> str:
@@ -178,15 +172,19 @@ def _bytes_key(team: str) -> str:
 
 
 def _indexes(kind: str, team: str | None, users: Iterable[str], models: Iterable[str], status: str | None) -> list[str]:
-    """The indexes that have the entries with these values. Nearly all are `completed`, so that needs none."""
-    values = [*((("t", team),) if team else ()), *(("u", user) for user in users), *(("m", model) for model in models)]
+    """The index of a team's entries, or with None of all, and then those of its entries with each of these values.
+
+    Nearly all are `completed`, so that has no index.
+    """
+    values = ["", *(f"u{user}" for user in users), *(f"m{model}" for model in models)]
     if status and status != "completed":
-        values.append(("s", status))
-    return [f"x{kind}{letter}{xxh3_64_hexdigest(value.encode())}" for letter, value in values]
+        values.append(f"s{status}")
+    return [f"x{kind}{xxh3_64_hexdigest(encode([team, value]))}" for value in values]
 
 
 def _indexes_of(entry: Entry) -> list[str]:
-    return [f"x{entry.key[0]}", *_indexes(entry.key[0], entry.team, entry.users, entry.models, entry.status)]
+    kind, values = entry.key[0], (entry.users, entry.models, entry.status)
+    return _indexes(kind, None, *values) + _indexes(kind, entry.team, *values)
 
 
 def _writing(entry: Entry) -> list[Write]:
@@ -210,6 +208,19 @@ def _removing(entry: Entry) -> list[Write]:
     ]
 
 
+def _replacing(old: Entry, new: Entry) -> list[Write]:
+    before, after = set(_indexes_of(old)), set(_indexes_of(new))
+    return [
+        Put(new.key, str(old.revision + 1), data=pack_plain(encode(replace(new, revision=old.revision + 1)))),
+        RemoveMember(old.position, list(before - after)),
+        AddMember(old.position, list(after - before)),
+        RemoveMember(_due_member(old.due, old.key), [_DUE]),
+        AddMember(_due_member(new.due, new.key), [_DUE]),
+        Increment(counter := _bytes_key(old.team), new.size - old.size),
+        Renew(counter, NEVER),
+    ]
+
+
 def entry_in(row: Row | None) -> Entry | None:
     """The entry in a row of the catalog. One that was removed lately has no data, and its position for a state."""
     return unpack_value(row.data, Entry) if row and row.data else None
@@ -229,7 +240,8 @@ class Catalog:
 
     async def get(self, rows: Sequence[tuple[str, str]]) -> list[Entry | None]:
         """The entry of the row at each (partition, key)."""
-        return list(map(entry_in, await self._backend.read([(shard_of(partition), key) for partition, key in rows])))
+        found = map(entry_in, await self._backend.read([(shard_of(partition), key) for partition, key in rows]))
+        return [entry if entry and entry.partition == at[0] else None for entry, at in zip(found, rows, strict=True)]
 
     async def position_of(self, tree: str, key: str) -> str | None:
         """Where a row comes in a listing. That is known for a while after its deletion, so that paging can go on."""
@@ -242,14 +254,14 @@ class Catalog:
         Some may be of rows that have just gone, or that are still being written. `present` leaves those out.
         """
         users, models = ([short_name(name)] if name else [] for name in (wanted.user, wanted.model))
-        indexes = _indexes(wanted.kind, wanted.team, users, models, wanted.status) or [f"x{wanted.kind}"]
+        widest, *indexes = _indexes(wanted.kind, wanted.team, users, models, wanted.status)
         above, below = (
             _bound(wanted.since or 0),
             min(after or "~", "~" if wanted.until is None else _bound(wanted.until)),
         )
         while below:
             # Any of the indexes has all that is wanted. The one that reaches furthest back has the least else.
-            below, members = min([await self._page(index, above, below) for index in indexes], key=_reach)
+            below, members = min([await self._page(index, above, below) for index in indexes or [widest]], key=_reach)
             for some in batched(members, _AT_ONCE):
                 rows = await self._backend.read([(shard, member[_TIME_DIGITS:]) for member, shard in some])
                 yield [entry for entry in map(entry_in, rows) if entry and wanted.admits(entry)]
@@ -284,11 +296,17 @@ class Catalog:
             done: list[Write] = [RemoveMember(member, [_DUE]) for member in some]
             await self._revise(shard, {member[_DUE_DIGITS:] for member in some}, revise, done, keep_places=keep_places)
 
+    async def look_again(self, partition: str, keys: Iterable[str]) -> None:
+        """Makes rows due now. In a Cluster, one whose write was given up may have an entry and a share of the pool."""
+        step = Reminder.of(partition, keys, 0).step
+        await self._backend.apply(step.partition, Transaction(step.writes, even_when_full=True))
+
     async def remove(self, reminder: Reminder) -> None:
         """Removes the entries of rows that have been deleted, and erases from the pool what only they used."""
 
-        async def to_nothing(entries: list[Entry]) -> list[None]:
-            return [None] * len(entries)
+        async def to_nothing(entries: list[Entry]) -> list[Entry | None]:
+            # An entry's key has no tenant, and anybody can ask to delete another's id.
+            return [None if entry.partition == reminder.partition else entry for entry in entries]
 
         await self.follow_up(shard_of(reminder.partition), reminder.members, to_nothing, keep_places=True)
 
@@ -296,7 +314,7 @@ class Catalog:
         """Changes one entry, and returns whether it was there."""
 
         async def revise(entries: list[Entry]) -> list[Entry]:
-            return list(map(change, entries))
+            return [change(entry) if entry.partition == partition else entry for entry in entries]
 
         return await self._revise(shard_of(partition), [key], revise, [])
 
@@ -304,19 +322,18 @@ class Catalog:
         self, shard: str, keys: Iterable[str], revise: Revise, also: list[Write], *, keep_places: bool = False
     ) -> bool:
         places = [(shard, key) for key in keys]
+        taken_out = {write.key for write in also}
         kept_until = now_ms() + int(1000 * min(_CURSOR_SECONDS, self._settings.current.retention))
         while True:
             entries = [entry for entry in map(entry_in, await self._backend.read(places)) if entry]
             writes, guards, erases = list(also), [], False
             released: dict[str, list[str]] = {}
             for old, new in zip(entries, await revise(entries), strict=True):
-                if new == old and _due_member(old.due, old.key) not in {write.key for write in also}:
+                if new == old and _due_member(old.due, old.key) not in taken_out:
                     continue
                 guards.append(Guard(old.key, str(old.revision)))
-                writes += _removing(old)
-                if new:
-                    writes += _writing(replace(new, revision=old.revision + 1))
-                elif keep_places and old.key[0] != "i":
+                writes += _replacing(old, new) if new else _removing(old)
+                if not new and keep_places and old.key[0] != "i":
                     writes += [Put(old.key, old.position), Renew(old.key, kept_until)]
                 if not new or (old.is_pooled and not new.is_pooled):
                     released.setdefault(old.team, []).append(old.key)

@@ -29,14 +29,15 @@ from proxy.store.backend import (
     Write,
     now_ms,
 )
-from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding, entry_in, shard_of, short_name
+from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding, entry_in, shard_of
 from proxy.store.item_rows import DELETED_ITEM, PIECE_ITEMS, RowItems, piece_key, whole_key
 from proxy.store.pool import POOLED, Deposit
 from proxy.store.reading import Walk, read_row
 from proxy.store.records import ItemsRecord, expiry, pack_record, pack_value, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version
+from proxy.wire.caller import short_name
 from proxy.wire.codec import Json, decode, encode
-from proxy.wire.errors import not_found
+from proxy.wire.errors import ApiError, not_found
 from proxy.wire.ids import locate, new_locator
 
 _UNTIL_DELETED = 36500 * DAY
@@ -165,7 +166,12 @@ class Conversations:
                 writes.append(Increment(head.key, items.size))
             return await commit(row + Transaction(writes, [Guard(head.key, head.newest), Guard(key, None)]))
 
-        await self._retrying(conversation, attempt)
+        try:
+            await self._retrying(conversation, attempt)
+        except ApiError as error:
+            if not isinstance(error, StoreError):
+                await self._catalog.look_again(address.partition, [key, address.response])
+            raise
 
     async def add_items(
         self,
@@ -278,17 +284,20 @@ class Conversations:
         reminder, data = Reminder.of(partition, [key]), await pack_value(ItemsRecord(Raw(b"[null]")))
         while True:
             rows: list[tuple[str, Row]] = []
-            with Walk(self._backend, partition, key, with_input=False) as walk:
-                async for name, row in walk:
-                    rows.append((name, replace(row, data=b"")))
-                    if whole_key(row.parent) != key:
+            name = key
+            while whole_key(name) == key:
+                with Holding() as held:
+                    if not (row := await read_row(self._backend, partition, name, held, with_input=False)):
                         break
+                rows.append((name, replace(row, data=b"")))
+                name = row.parent
             if not rows or rows[0][1].state == DELETED:
                 break
             writes = [Put(key, new_state(DONE), rows[-1][1].parent, data=data), *(Delete(name) for name, _ in rows[1:])]
             writes += new_version(self._version_expiry())
             guards = [Guard(name, row.state) for name, row in rows]
-            if await self._backend.apply(partition, Transaction(writes, guards, True, [reminder.step])):
+            transaction = Transaction(writes, guards, even_when_full=True, first=[reminder.step])
+            if await self._backend.apply(partition, transaction):
                 break
         await self._catalog.remove(reminder)
 
@@ -318,7 +327,8 @@ class Conversations:
                 if parents:  # The deletion of an item may have cut a row into pieces that the walk did not see.
                     guards.append(Guard(VERSION, walk.version or None))
                 reminder = Reminder.of(head.partition, {head.key, *(whole_key(key) for key, _ in parents)})
-                applied = await self._backend.apply(head.partition, Transaction(writes, guards, True, [reminder.step]))
+                transaction = Transaction(writes, guards, even_when_full=True, first=[reminder.step])
+                applied = await self._backend.apply(head.partition, transaction)
             if applied:
                 with suppress(StoreError):  # The janitor does it when the reminder is due.
                     await self._catalog.remove(reminder)

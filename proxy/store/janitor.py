@@ -43,7 +43,7 @@ class Janitor:
     async def _revised(self, entry: Entry, head: Head) -> Entry:
         if entry.status in UNFINISHED:
             entry = await self._finished(entry) if status_of(head) == DONE else replace(entry, status=status_of(head))
-        elif not entry.status:
+        elif not entry.status:  # A conversation, or its items.
             entry = replace(entry, is_pooled=POOLED in head.uses.split())
         elif entry.log_size and entry.log_expires <= now_ms():
             entry = replace(entry, size=entry.size - entry.log_size, log_size=0)

@@ -81,7 +81,7 @@ class Claim:
     uses: str = ""
     """The text in its own tree that a turn from before format 3 uses, and that its deletion has to erase."""
     logged: int = 0
-    """The bytes of events that have been sent to its log under this claim."""
+    """The bytes of events in its log, roughly."""
 
 
 def _status_reminder(address: Address) -> Step:
@@ -181,11 +181,13 @@ class Jobs:
         async def commit(also: Transaction) -> bool:
             nonlocal trusting
             stored, _ = await self._turns.pack(turn, DONE, trusting=trusting, uses=claim.uses)
-            own = Transaction(writes, [Guard(address.response, claim.state)], True, [_status_reminder(address)])
+            own = Transaction(
+                writes, [Guard(address.response, claim.state)], even_when_full=True, first=[_status_reminder(address)]
+            )
             applied, trusting = await self._backend.apply(address.partition, also + stored + own), False
             if not applied and not await self.owns(claim):
                 if await self._backend.sizes([(address.partition, address.response)]) == [0]:
-                    await self._turns.withdraw(turn)
+                    await self._turns.discard_first_steps(turn)
                 raise ClaimLost
             return applied
 
@@ -232,12 +234,13 @@ class Jobs:
             chunks.append(EventChunk(int(first), end, frames))
         return chunks
 
-    async def logged_events(self, address: Address) -> list[Event]:
-        """Every event in a turn's log, each once."""
+    async def logged_events(self, claim: Claim) -> list[Event]:
+        """Every event in the log of a turn that has been taken over, each once. They count towards `claim.logged`."""
         events: list[Event] = []
         start = 0
-        while chunks := await self.read_log(address, start):
+        while chunks := await self.read_log(claim.address, start):
             for chunk in chunks:
+                claim.logged += len(chunk.frames)
                 events += chunk.starting_at(start).events()
                 start = chunk.end
         return events

@@ -1,7 +1,7 @@
 """A team's pool, which keeps once what its rows have in common: instructions, tools, media and replayed items.
 
-Each is a *piece*, named by a digest of the tenant and its bytes, so that tenants share nothing. A *link* lists the
-pieces that a replay adds to the link before it, so a replay of any length is one key. A long list is first cut into
+Each is a *blob*, named by a digest of the tenant and its bytes, so that tenants share nothing. A *link* lists the
+blobs that a replay adds to the link before it, so a replay of any length is one key. A long list is first cut into
 *groups*, which are shared in their turn. Each row that uses the pool has a *holder* there. The store counts what uses
 each of these, and removes it with the last holder that leads to it.
 """
@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from proxy.store.backend import ANY, Guard, Release, Share, Step, Write
 from proxy.store.cutting import groups, media_spans, replay_cuts
-from proxy.store.records import GROUP, LINK, PIECE, THREAD_FROM, Parts, pack_pieces, pack_plain
+from proxy.store.records import BLOB, GROUP, LINK, THREAD_FROM, Parts, pack_blobs, pack_plain
 from proxy.wire.caller import tenant_digest
 
 POOLED = "pool"
@@ -47,7 +47,7 @@ class PooledPrefix(Struct):
     length: int = 0
 
 
-class KnownPieces(LRUCache[str, None]):
+class KnownBlobs(LRUCache[str, None]):
     """The keys that this worker has put into pools lately. A write only checks that those are still there."""
 
     def __init__(self) -> None:
@@ -55,15 +55,15 @@ class KnownPieces(LRUCache[str, None]):
 
 
 class Deposit:
-    """What one row puts into the pool. With no `known` pieces it assumes nothing, and sends all that the row uses."""
+    """What one row puts into the pool. With no `known` blobs it trusts nothing, and sends all that the row uses."""
 
-    def __init__(self, team: str, tenant: str, known: KnownPieces | None = None) -> None:
+    def __init__(self, team: str, tenant: str, known: KnownBlobs | None = None) -> None:
         self._team = team
         self._salt = tenant.encode()
         self._known = known
-        self._pieces: dict[str, memoryview] = {}
+        self._blobs: dict[str, memoryview] = {}
         self._lists: dict[str, Share] = {}
-        self._assumed: set[str] = set()
+        self._trusted: set[str] = set()
         self._held: list[str] = []
 
     @property
@@ -72,19 +72,19 @@ class Deposit:
         return pool_of(self._team) if self._held else ""
 
     @property
-    def assumes(self) -> bool:
+    def trusts(self) -> bool:
         """Whether its step fails if something that was in the pool has gone since."""
-        return bool(self._assumed)
+        return bool(self._trusted)
 
-    def _piece(self, data: memoryview) -> str:
+    def _blob(self, data: memoryview) -> str:
         digest = sha256(self._salt)
         digest.update(data)
-        self._pieces[key := PIECE + digest.hexdigest()[:32]] = data
+        self._blobs[key := BLOB + digest.hexdigest()[:32]] = data
         return key
 
     def add_text(self, text: memoryview) -> str:
         """Adds a whole field, and returns its key."""
-        self._held.append(key := self._piece(text))
+        self._held.append(key := self._blob(text))
         return key
 
     async def add_items(self, items: bytes) -> Parts:
@@ -125,7 +125,7 @@ class Deposit:
 
     def _cut(self, items: bytes, start: int) -> tuple[list[str], int]:
         cuts, view = [start, *replay_cuts(items, start)], memoryview(items)
-        return [self._piece(view[start:end]) for start, end in pairwise(cuts)], cuts[-1]
+        return [self._blob(view[start:end]) for start, end in pairwise(cuts)], cuts[-1]
 
     async def steps(self, row_key: str) -> Sequence[Step]:
         """What has to be made before the row is written. Making it again, or for another try at the row, is safe."""
@@ -135,21 +135,21 @@ class Deposit:
         lists: set[str] = set()
         while needed:  # From the holder down, so that what is known stands for all that is under it.
             if (key := needed.pop()) in (self._known or ()):
-                self._assumed.add(key)
-            elif key in self._pieces:
-                new[key] = self._pieces[key]
+                self._trusted.add(key)
+            elif key in self._blobs:
+                new[key] = self._blobs[key]
             elif key not in self._lists:
-                self._assumed.add(key)
+                self._trusted.add(key)
             elif key not in lists:
                 lists.add(key)
                 needed += self._lists[key].uses.split()
-        packed = await pack_pieces(list(new.values())) if new else []
+        packed = await pack_blobs(list(new.values())) if new else []
         writes: list[Write] = [Share(key, data=data) for key, data in zip(new, packed, strict=True)]
         writes += [write for key, write in self._lists.items() if key in lists]
         writes.append(Share(_holder(row_key), uses=" ".join(self._held)))
-        return [Step(self.pool, writes, [Guard(key, ANY) for key in self._assumed])]
+        return [Step(self.pool, writes, [Guard(key, ANY) for key in self._trusted])]
 
-    def remember(self, known: KnownPieces) -> None:
+    def remember(self, known: KnownBlobs) -> None:
         """Notes that it has been made."""
-        for key in (*self._pieces, *self._lists)[-_MOST_KNOWN // 4 :]:
+        for key in (*self._blobs, *self._lists)[-_MOST_KNOWN // 4 :]:
             known[key] = None

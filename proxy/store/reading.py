@@ -83,7 +83,12 @@ class Walk:
                 del self._rows[: len(self._rows) - back + 1]
                 self._next, self.stop, self.is_whole = "", "", False
                 break
-            self._rows[-back] = self._rows[-back][0], row
+            key, before = self._rows[-back]
+            self._rows[-back] = key, row
+            if row.parent != before.parent:  # A deletion has cut it into pieces meanwhile.
+                del self._rows[:-back]
+                self._next, self.stop, self.is_whole = row.parent, "", not row.parent
+                break
 
     def pass_stop(self) -> None:
         """Makes a walk that has ended at a stop go on from there to the root."""

@@ -21,16 +21,16 @@ _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
 _WITH_PIECES, _WITH_POOL = b"\x02", b"\x03"
 _POOLED_PLAIN = b"\x03\x00"
 _ANY_SPLIT = (b"\x03\x02", b"\x03\x03")
-"""How a `SplitRecord` starts, plain and compressed. It is joined with its pieces when it is read."""
+"""How a `SplitRecord` starts, plain and compressed. It is joined with its blobs when it is read."""
 _INPUT = b'{"input":'
-PIECE, GROUP, LINK = "t", "g", "n"
+BLOB, GROUP, LINK = "t", "g", "n"
 """The first letters of the keys in a pool."""
 _ANY_PLAIN, _ANY_ZSTD = (
     (*(bytes([version, packing]) for version in range(1, FORMAT_VERSION + 1)), _ANY_SPLIT[packing])
     for packing in (0, 1)
 )
 _COMPRESS_FROM = 4096
-_COMPRESS_PIECES_FROM = 512
+_COMPRESS_BLOBS_FROM = 512
 THREAD_FROM = 1024 * 1024
 _LONGEST_HEADER = 18
 NO_ITEMS = Raw(b"[]")
@@ -64,7 +64,7 @@ class TurnRecord(ItemsRecord):
 
 
 type Parts = list[bytes | str]
-"""An array of items, in order: bytes as they are, and the keys of the pieces and links that stand for others."""
+"""An array of items, in order: bytes as they are, and the keys of the blobs and links that stand for others."""
 
 
 class SplitRecord(Struct, array_like=True):
@@ -91,16 +91,16 @@ async def pack(document: bytes, compress_from: int = _COMPRESS_FROM) -> bytes:
     """A document as it is stored, compressed if it is large."""
     if len(document) < compress_from:
         return _PLAIN + document
-    return (await pack_pieces([memoryview(document)]))[0]
+    return (await pack_blobs([memoryview(document)]))[0]
 
 
-async def pack_pieces(pieces: list[memoryview]) -> list[bytes]:
-    return _packed(pieces) if sum(map(len, pieces)) < THREAD_FROM else await asyncio.to_thread(_packed, pieces)
+async def pack_blobs(blobs: list[memoryview]) -> list[bytes]:
+    return _packed(blobs) if sum(map(len, blobs)) < THREAD_FROM else await asyncio.to_thread(_packed, blobs)
 
 
-def _packed(pieces: list[memoryview]) -> list[bytes]:
+def _packed(blobs: list[memoryview]) -> list[bytes]:
     compress = zstandard.ZstdCompressor(1).compress
-    return [_PLAIN + piece if len(piece) < _COMPRESS_PIECES_FROM else _ZSTD + compress(piece) for piece in pieces]
+    return [_PLAIN + blob if len(blob) < _COMPRESS_BLOBS_FROM else _ZSTD + compress(blob) for blob in blobs]
 
 
 async def pack_record(record: ItemsRecord, input_parts: Parts, pool: str) -> bytes:

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Backend, Row
-from proxy.store.records import GROUP, LINK, NO_ITEMS, PIECE, Parts, SplitRecord, inflate, is_split, open_split, unpack
+from proxy.store.records import BLOB, GROUP, LINK, NO_ITEMS, Parts, SplitRecord, inflate, is_split, open_split, unpack
 
-_PIECES_AT_ONCE = 500
+_BLOBS_AT_ONCE = 500
 
 
 async def join_rows(
@@ -17,7 +17,7 @@ async def join_rows(
 ) -> list[Row | None]:
     """The first of these rows made whole, and as many after it as make `page` bytes. `held` grows by what they gain.
 
-    Each is given with its partition and key. None stands for one whose pieces have been lost.
+    Each is given with its partition and key. None stands for one whose blobs have been lost.
     """
     with Holding() as scratch:
         splits: list[SplitRecord | None] = []
@@ -31,25 +31,27 @@ async def join_rows(
             size += more
         await held.grow(size)
         await scratch.grow(size)
-        inputs = [await _listed(backend, split) if split and with_input else [bytes(NO_ITEMS)] for split in splits]
-        wanted = [_places(split.pool, parts, PIECE) for split, parts in zip(splits, inputs, strict=True) if split]
-        pieces = await _read(backend, set().union(*wanted))
+        inputs: list[Parts] = [
+            await _listed(backend, split) if split and with_input else [bytes(NO_ITEMS)] for split in splits
+        ]
+        wanted = [_places(split.pool, parts, BLOB) for split, parts in zip(splits, inputs, strict=True) if split]
+        blobs = await _read(backend, set().union(*wanted))
         whole: list[Row | None] = []
         for (partition, key, row), split, parts in zip(rows, splits, inputs, strict=False):
             if split is None:
                 whole.append(row)
-            elif all(isinstance(part, bytes) or (split.pool, part) in pieces for part in parts):
-                data = split.joined(part if isinstance(part, bytes) else pieces[split.pool, part] for part in parts)
+            elif all(isinstance(part, bytes) or (split.pool, part) in blobs for part in parts):
+                data = split.joined(part if isinstance(part, bytes) else blobs[split.pool, part] for part in parts)
                 whole.append(replace(row, data=data))
             else:
-                # A deletion may have come between the row and its pieces. What it leaves is never split.
+                # A deletion may have come between the row and its blobs. What it leaves is never split.
                 (again,) = await backend.read([(partition, key)])
                 whole.append(again if again and not is_split(again.data) else None)
         return whole
 
 
 async def _listed(backend: Backend, split: SplitRecord) -> Parts:
-    """A record's input, with the keys of pieces in place of its links. A link or group that has been lost stays."""
+    """A record's input, with the keys of blobs in place of its links. A link or group that has been lost stays."""
     parts: Parts = []
     for part in split.input:
         found = await backend.walk(split.pool, part, ()) if isinstance(part, str) and part.startswith(LINK) else None
@@ -70,7 +72,7 @@ def _places(pool: str, parts: Parts, kind: str) -> set[tuple[str, str]]:
 async def _read(backend: Backend, keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], bytes]:
     """The documents at those of these keys that are there."""
     documents = {}
-    for some in batched(keys, _PIECES_AT_ONCE):
+    for some in batched(keys, _BLOBS_AT_ONCE):
         for key, row in zip(some, await backend.read(some), strict=True):
             if row:
                 documents[key] = await inflate(row.data, None)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from cachetools import LRUCache
@@ -19,7 +20,10 @@ _CREDIT_SHARE = 16
 _MOST_TEAMS = 4096
 _EVERYONE = ""
 _ROOM_MEANWHILE = 1024 * 1024
-"""Is assumed while the store is being asked, so that few requests wait for that or for its outage."""
+"""The room that is assumed until the store answers, so that few requests wait for it or for its outage."""
+
+type Measure = Callable[[], Awaitable[int]]
+"""Works out what a write will really add. That takes about as long as the write."""
 
 
 class StorageQuota:
@@ -40,8 +44,8 @@ class StorageQuota:
         self._teams = set(tenants)
         self._credits.clear()
 
-    async def check(self, team: str, size: int) -> None:
-        """Raises unless a team has room for `size` more bytes. If the store cannot tell, the write itself will."""
+    async def check(self, team: str, size: int, measure: Measure | None = None) -> None:
+        """Raises unless a team has room for a write of at most `size` bytes. A store that is away refuses nobody."""
         size, quota = size + _LEAST_WRITE, self._quotas.get(team)
         if len(self._teams) < 2:  # With no keys of the gateway's each credential is a team, and there is often but one.
             self._teams.add(team)
@@ -49,8 +53,14 @@ class StorageQuota:
             return
         if self._spend(team, size):
             return
+        has_room = True
         with suppress(StoreError):
-            await (self._check_quota(team, size, quota) if quota else self._check_share(team, size))
+            if quota:
+                await self._check_quota(team, quota, size, measure)
+            else:
+                has_room = await self._check_share(team, size, measure)
+        if not has_room:
+            raise StoreError("it has too little room for this write", full=True)
 
     def _spend(self, account: str, size: int) -> bool:
         credit, until = self._credits.get(account, (0, 0.0))
@@ -62,27 +72,37 @@ class StorageQuota:
     def _grant(self, account: str, room: int) -> None:
         self._credits[account] = room // _CREDIT_SHARE, time.monotonic() + _CREDIT_SECONDS
 
-    async def _check_quota(self, team: str, size: int, quota: int) -> None:
+    async def _check_quota(self, team: str, quota: int, size: int, measure: Measure | None) -> None:
         held = await self._catalog.bytes_of(team)
-        if held + size > quota:
+        if (size := await _fitted(size, quota - held, measure)) > quota - held:
             raise _exceeded(f"This team has stored {held} bytes, and {size} more would pass its quota of {quota}.")
         self._grant(team, quota - held - size)
 
-    async def _check_share(self, team: str, size: int) -> None:
+    async def _check_share(self, team: str, size: int, measure: Measure | None) -> bool:
+        """Returns False if it is not the team's own bytes that leave no room."""
         self._grant(_EVERYONE, _ROOM_MEANWHILE)
         used, capacity, is_full = await self._backend.usage()
         if is_full or not capacity:  # A full store refuses the write itself, and says so.
             self._grant(_EVERYONE, 0 if capacity else sys.maxsize)
-            return
+            return True
 
-        def room_left(held: int) -> int:
-            return (TIMES_THE_FREE_ROOM * (capacity - used) - held) // (TIMES_THE_FREE_ROOM + 1) - size
+        def room_beside(held: int) -> int:
+            return (TIMES_THE_FREE_ROOM * (capacity - used) - held) // (TIMES_THE_FREE_ROOM + 1)
 
-        self._grant(_EVERYONE, room_left(used))  # No team holds more than all of it.
-        if room_left(used) < 0:
-            if (room := room_left(await self._catalog.bytes_of(team))) < 0:
+        self._grant(_EVERYONE, room_beside(used) - size)  # No team holds more than all of it.
+        if size > room_beside(used):
+            room = room_beside(held := min(await self._catalog.bytes_of(team), used))  # A Cluster tells of one node.
+            if (size := await _fitted(size, room, measure)) > room:
+                if held < size:
+                    return False
                 raise _exceeded("This team has filled its share of the gateway's store.")
-            self._grant(team, room)
+            self._grant(team, room - size)
+        return True
+
+
+async def _fitted(size: int, room: int, measure: Measure | None) -> int:
+    """The estimate of a write's size, or its real size if that decides whether it fits."""
+    return await measure() + _LEAST_WRITE if measure and _LEAST_WRITE < room < size else size
 
 
 def _exceeded(reason: str) -> ApiError:

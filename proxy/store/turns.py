@@ -12,6 +12,7 @@ from proxy.bounds.memory import reserve
 from proxy.settings import DAY, LiveSettings
 from proxy.store.backend import (
     ANY,
+    ROW_OVERHEAD,
     VERSION,
     Backend,
     Delete,
@@ -22,12 +23,13 @@ from proxy.store.backend import (
     Put,
     Renew,
     Row,
+    Share,
     StoreError,
     Transaction,
     Write,
 )
 from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding
-from proxy.store.pool import Deposit, KnownPieces, PooledPrefix, releasing
+from proxy.store.pool import Deposit, KnownBlobs, PooledPrefix, releasing
 from proxy.store.reading import read_row
 from proxy.store.records import (
     NO_ITEMS,
@@ -171,7 +173,7 @@ class Turns:
         self._backend = backend
         self._settings = settings
         self._catalog = catalog
-        self._known = KnownPieces()
+        self._known = KnownBlobs()
 
     def expiry(self, team: str) -> int:
         """When a turn that a team stores now will expire."""
@@ -216,6 +218,14 @@ class Turns:
         writes += [Renew(VERSION, expires)] if turn.parent else []
         return Transaction(writes, first=[adding(entry), *await deposit.steps(key)]), deposit
 
+    async def new_bytes(self, turn: NewTurn) -> int:
+        """What a turn would add to its team's storage, compressed and less what the pool has."""
+        transaction, deposit = await self.pack(replace(turn, pooled_prefix=None), DONE, trusting=False)
+        shares = [write for step in transaction.first for write in step.writes if isinstance(write, Share)]
+        heads = await self._backend.heads([(deposit.pool, share.key) for share in shares])
+        new = [len(share.data) + ROW_OVERHEAD for share, head in zip(shares, heads, strict=True) if not head]
+        return sum(new) + sum(len(write.data) for write in transaction.writes if isinstance(write, Put))
+
     async def add(self, turn: NewTurn, state: str = DONE, also: Transaction | None = None) -> bool:
         """Stores a turn, in one transaction with `also`. Returns False only if a guard of `also` failed.
 
@@ -232,17 +242,18 @@ class Turns:
             row, parent = await self._backend.heads([(partition, key), (partition, turn.parent or key)])
             if row:
                 if status_of(row) == DELETED:
-                    await self.withdraw(turn)
+                    await self.discard_first_steps(turn)
                 return True
             if turn.parent and not parent:
+                await self._catalog.look_again(partition, [key, turn.address.items])
                 if conversation := turn.response.get("conversation"):
                     raise not_found("conversation", conversation["id"])
                 raise previous_not_found(turn.response["previous_response_id"] or "")
-            if not deposit.assumes:
+            if not deposit.trusts:
                 return False
             trusting = False
 
-    async def withdraw(self, turn: NewTurn) -> None:
+    async def discard_first_steps(self, turn: NewTurn) -> None:
         """Erases what a Cluster has made of the first steps for a turn that was deleted before its row was written."""
         partition, key = turn.address.partition, turn.address.response
         await self._catalog.remove(Reminder.of(partition, [key]))
@@ -311,7 +322,8 @@ class Turns:
                 writes += [Put(key, tombstone, _LOST), Renew(key, expires)]
             writes += new_version(expires)
             guard = Guard(key, row.state if row else None)
-            if await self._backend.apply(partition, Transaction(writes, [guard], True, [reminder.step])):
+            transaction = Transaction(writes, [guard], even_when_full=True, first=[reminder.step])
+            if await self._backend.apply(partition, transaction):
                 await self._follow_up(reminder)
                 return row is not None
 

@@ -8,11 +8,11 @@ from hashlib import sha256
 from msgspec import Struct
 
 from proxy.bounds.holding import Holding
-from proxy.store.backend import StoreError
+from proxy.store.backend import Row, StoreError
 from proxy.store.doubt import PATIENCE_SECONDS
 from proxy.store.item_rows import RowItems
 from proxy.store.once import ClaimRow, OtherClaim, OwnClaim
-from proxy.store.reading import Walk
+from proxy.store.reading import Walk, read_row
 from proxy.store.turns import Address
 from proxy.tools.base import Approval, CallItem
 from proxy.translation.output import OutputBuilder
@@ -172,12 +172,17 @@ async def erase_results(resources: TurnResources, tenant: str, items: Iterable[J
 async def erase_results_in(resources: TurnResources, partition: str, key: str, *, ancestors: bool) -> None:
     """As `erase_results`, for the items in a stored row, and if asked in those before it."""
     tenant = Address.of_row(partition, key).tenant
-    with Walk(resources.store.backend, partition, key) as walk:
-        async for _, row in walk:
-            with Holding() as held:
-                stored = map(bytes, (await RowItems.read(row, held)).items)
-                await erase_results(
-                    resources, tenant, map(decode, filter(resources.registry.may_hold_approvals, stored))
-                )
-            if not ancestors:
-                return
+
+    async def erase_in(row: Row) -> None:
+        with Holding() as held:
+            stored = map(bytes, (await RowItems.read(row, held)).items)
+            await erase_results(resources, tenant, map(decode, filter(resources.registry.may_hold_approvals, stored)))
+
+    if ancestors:
+        with Walk(resources.store.backend, partition, key) as walk:
+            async for _, row in walk:
+                await erase_in(row)
+    else:
+        with Holding() as held:
+            if only := await read_row(resources.store.backend, partition, key, held):
+                await erase_in(only)

@@ -2,7 +2,7 @@
 
 import time
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from proxy.bounds.memory import reserve
 from proxy.engines.auth import UpstreamAuth
@@ -14,7 +14,7 @@ from proxy.history.loaded import NO_HISTORY, LoadedHistory
 from proxy.history.loader import HistoryLoader
 from proxy.settings import LiveSettings, ModelSettings, Settings
 from proxy.store.catalog import Owner
-from proxy.store.storage_quota import StorageQuota
+from proxy.store.store import Store
 from proxy.store.turns import Address, NewTurn
 from proxy.tools.registry import ToolRegistry
 from proxy.translation.rewrites import users_new_modalities
@@ -87,7 +87,7 @@ class Planner:
         toolsets: ToolsetCache,
         registry: ToolRegistry,
         auth: UpstreamAuth,
-        storage: StorageQuota,
+        store: Store,
         settings: LiveSettings,
     ) -> None:
         self._loader = loader
@@ -95,7 +95,7 @@ class Planner:
         self._toolsets = toolsets
         self._registry = registry
         self._auth = auth
-        self._storage = storage
+        self._store = store
         self._settings = settings
 
     async def plan(
@@ -106,12 +106,12 @@ class Planner:
         history: LoadedHistory | None = None,
         locator: Locator | None = None,
         compacts: bool = False,
-        is_stored: bool = False,
+        is_restart: bool = False,
     ) -> TurnPlan:
         """Admits a request, reads its history and input, and checks it.
 
         `history` is for a parent that is not in the store, and `locator` for a turn that has its id already. One
-        that `compacts` may follow a history that is over the limit, and one that `is_stored` needs no more room.
+        that `compacts` may follow a history that is over the limit, and one that `is_restart` is in the store already.
         """
         caller, options = ticket.caller, request.options
         with ticket.cancel_scope:
@@ -123,8 +123,8 @@ class Planner:
             plan = self.assemble(caller, request, route, history, turn_input, locator)
             ticket.report.response_id = plan.response["id"]
             self._check(plan)
-            if options.store and not is_stored:
-                await self._storage.check(caller.account, turn_input.new_bytes)
+            if options.store and not is_restart:
+                await self._check_storage(plan)
             await reserve(prompt_memory(plan.options, plan.prompt.style, plan.tools, turn_input.transcript))
             # Any other turn does nothing until the engine that serves it has accepted the caller.
             if plan.tools.hosted or options.background or options.is_warm_up:
@@ -162,6 +162,12 @@ class Planner:
             address=Address.of(caller.tenant, locator),
             response=new_response(locator.id("resp"), request, route.model, tools.echo, started),
             started=started,
+        )
+
+    async def _check_storage(self, plan: TurnPlan) -> None:
+        size = plan.input.new_bytes + sum(len(echo) for echo in plan.response.values() if type(echo) in (Raw, str))
+        await self._store.quota.check(
+            plan.caller.account, size, lambda: self._store.turns.new_bytes(plan.record(plan.response))
         )
 
     async def _load_history(self, tenant: str, options: Options) -> LoadedHistory:

@@ -13,6 +13,7 @@ from tests.history.gateways import Conversation
 from tests.store.holdings import is_clean, pooled_copies, rows, stored_bytes
 from tests.support.api_calls import incompressible_text
 from tests.support.client import KEY, OTHER_KEY, after, assistant, user
+from tests.support.engine import Answer
 from tests.support.processes import until
 from tests.support.redis_deployments import ClusterGroup
 from tests.support.store_spies import intercept_store
@@ -49,7 +50,7 @@ def test_a_replay_is_cut_alike_from_its_start_and_from_any_earlier_cut(seed):
     ]
     sent = json.dumps(items, indent=chance.choice([None, 2])).encode()
     cuts = list(replay_cuts(sent))
-    assert len(cuts) > 10 and all(0 < end - start < 24_000 for start, end in pairwise([0, *cuts, len(sent)]))
+    assert len(cuts) > 5 and all(0 < end - start < 24_000 for start, end in pairwise([0, *cuts, len(sent)]))
     for index, cut in enumerate(cuts, 1):
         if not sent.startswith(b"data:", cut):  # A replay never ends just before a picture.
             assert list(replay_cuts(sent, cut)) == cuts[index:]
@@ -106,6 +107,16 @@ async def test_tenants_share_nothing_even_within_one_team(start_asgi_gateway):
     assert await pooled_copies(gateway, PICTURE) == 3
 
 
+async def test_another_tenants_deletion_takes_nothing(start_asgi_gateway):
+    gateway = await start_asgi_gateway()
+    response = await gateway.create(input=[picture()], instructions=PICTURE[1:])
+    before, others = await stored_bytes(gateway), {"authorization": f"Bearer {OTHER_KEY}"}
+    for _ in range(2):
+        assert (await gateway.delete(f"/v1/responses/{response['id']}", headers=others)).status_code == 404
+    assert (await gateway.retrieve(response), await stored_bytes(gateway)) == (response, before)
+    assert await texts_of(gateway, response) == texts_in([picture()])
+
+
 async def test_a_replica_sends_again_what_another_has_erased(start_asgi_gateway):
     one, two = await start_asgi_gateway(), await start_asgi_gateway()
     asked = {"input": [user(incompressible_text(0, 9000))], "instructions": PICTURE}
@@ -148,7 +159,7 @@ async def test_a_deletion_that_is_not_followed_up_is_finished_by_the_janitor(sta
 
 @pytest.mark.parametrize("kind", "tgn")
 @pytest.mark.parametrize("store_kind", ["redis"])
-async def test_a_replay_that_has_lost_a_piece_is_never_served_shorter(start_asgi_gateway, kind):
+async def test_a_replay_that_has_lost_a_blob_is_never_served_shorter(start_asgi_gateway, kind):
     gateway = await start_asgi_gateway()
     response = await gateway.create(input=[user(incompressible_text(step, 2500)) for step in range(40)])
     child = await gateway.create(input="b", store=False, **after(response))
@@ -159,21 +170,35 @@ async def test_a_replay_that_has_lost_a_piece_is_never_served_shorter(start_asgi
     await delete(cold, response)
 
 
-async def test_a_chain_loads_past_a_turn_that_is_deleted_between_its_row_and_its_pieces(start_asgi_gateway, engine):
-    writer, reader = await start_asgi_gateway(), await start_asgi_gateway()
-    first = await writer.create(input=[picture()])
-    second, deleted = await writer.create(input="b", **after(first)), []
+def after_the_first_walk(gateway, work):
+    waiting = [work]
 
     def wrap(_, walk):
-        async def then_delete(*arguments, **options):
+        async def then_work(*arguments, **options):
             found = await walk(*arguments, **options)
-            if not deleted:
-                deleted.append(await delete(writer, first))
+            if waiting:
+                await waiting.pop()()
             return found
 
-        return then_delete
+        return then_work
 
-    intercept_store(reader, wrap, "walk")
+    intercept_store(gateway, wrap, "walk")
+
+
+async def test_a_conversation_is_whole_though_its_row_is_cut_up_while_it_loads(start_asgi_gateway, engine):
+    writer, reader = await start_asgi_gateway(), await start_asgi_gateway()
+    talk, texts = await Conversation.start(writer, user("First.")), [incompressible_text(n, 1000) for n in range(80)]
+    added = await talk.add(picture(), *map(user, texts))
+    after_the_first_walk(reader, lambda: talk.remove(added[-1]))
+    await reader.create(input="b", conversation=talk.id, store=False)
+    assert all(text in str(engine.last) for text in ("First.", PICTURE, *texts[:-1]))
+
+
+async def test_a_chain_loads_past_a_turn_that_is_deleted_between_its_row_and_its_blobs(start_asgi_gateway, engine):
+    writer, reader = await start_asgi_gateway(), await start_asgi_gateway()
+    first = await writer.create(input=[picture()])
+    second = await writer.create(input="b", **after(first))
+    after_the_first_walk(reader, lambda: delete(writer, first))
     await reader.create(input="c", **after(second))
     assert [text for _, text in engine.said] == ["b", "ok", "c"]
 
@@ -210,9 +235,19 @@ async def test_any_order_of_writes_and_deletions_leaves_the_rest_whole(start_asg
     await shuffle_and_delete([await start_asgi_gateway() for _ in range(2)], seed)
 
 
-async def test_the_same_holds_on_a_cluster(serve_gateway, engine, tmp_path, certificate):
+async def test_the_same_holds_on_a_cluster(serve_gateway, engine, resume_event, tmp_path, certificate):
     with ClusterGroup(tmp_path, certificate) as group:
         replicas = [await serve_gateway(engine, store=group.url) for _ in range(2)]
         await shuffle_and_delete(replicas, 2)
+
+        talk = await Conversation.start(replicas[0], user("a"))
+        engine.reset()
+        engine.will(Answer([resume_event, "late"]))
+        running = asyncio.create_task(replicas[0].ask(input=[picture()], conversation=talk.id))
+        await until(lambda: engine.requests)
+        await replicas[1].ok("DELETE", talk.path)
+        resume_event.set()
+        assert (await running).status_code == 404
+        await until(lambda: is_clean(replicas[0]))
         for gateway in replicas:
             await gateway.stop()

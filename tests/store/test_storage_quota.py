@@ -43,6 +43,17 @@ async def test_a_team_at_its_quota_stores_nothing_more_until_it_deletes(start_as
     await one.create(input=large)
 
 
+async def test_a_request_counts_for_all_that_it_would_add_and_no_more(start_asgi_gateway):
+    tenant = {"team": {"keys": [KEY], "max_storage": 1_000_000}}
+    warm, cold = [await start_asgi_gateway(api_key=[], tenant=tenant) for _ in range(2)]
+    items = [user(incompressible_text(step, 10_000)) for step in range(90)]
+    await warm.create(input=items)
+    await cold.create(input=[*items, user("More.")])
+    for step in range(10):
+        await warm.ask(input="a", instructions=incompressible_text(f"rules {step}", 300_000))
+    assert 800_000 < await warm.store.catalog.bytes_of("team") <= 1_000_000
+
+
 async def test_a_background_turns_events_count_until_they_expire(start_asgi_gateway, engine):
     gateway = await start_asgi_gateway(event_retention=2)
     engine.will(Answer([incompressible_text(0, 20_000)]))
@@ -71,3 +82,4 @@ async def test_by_default_a_team_leaves_room_for_any_others(start_asgi_gateway, 
         assert refusal.json()["error"]["code"] == "storage_quota_exceeded"
         gateway.headers.update(other)
         await gateway.create(input=incompressible_text("other", 100_000))
+        assert (await gateway.refused(503, input=incompressible_text("more", 6_000_000)))["code"] == "store_full"

@@ -135,9 +135,9 @@ async def test_a_cancel_ends_a_turn_whose_replica_has_added_the_call_first(start
         items = (await owner.ok("GET", f"/v1/conversations/{body['conversation']}/items"))["data"]
         return [item["output"] for item in items if item["type"] == "mcp_call"]
 
-    async def read_slowly(address):
+    async def read_slowly(claim):
         await until(calls)
-        return await logged_events(address)
+        return await logged_events(claim)
 
     other.store.jobs.logged_events = read_slowly
     async with asyncio.timeout(10):
