@@ -32,6 +32,7 @@ services:
       # With the port opened, a missing key becomes an invalid one, and the gateway refuses to start.
       # (A nested ${KEY:?} would say so sooner, but Compose 2 raises it even where it does not apply.)
       RG_API_KEY: ${RG_API_KEY:-${GATEWAY_ADDRESS:+not set}}
+      RG_ADMIN_KEY: ${RG_ADMIN_KEY:-}
       RG_METRICS_KEY: ${RG_METRICS_KEY:-}
     volumes: ["metrics-key:/run/metrics"]
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8088}:8088"]

@@ -329,10 +329,11 @@ class Conversations:
                 reminder = Reminder.of(head.partition, {head.key, *(whole_key(key) for key, _ in parents)})
                 transaction = Transaction(writes, guards, even_when_full=True, first=[reminder.step])
                 applied = await self._backend.apply(head.partition, transaction)
-            if applied:
-                with suppress(StoreError):  # The janitor does it when the reminder is due.
-                    await self._catalog.remove(reminder)
-            return applied or await self._backend.read([(head.partition, head.key)]) == [None]
+            if not applied and await self._backend.read([(head.partition, head.key)]) != [None]:
+                return False
+            with suppress(StoreError):  # The janitor does it when the reminder is due.
+                await self._catalog.remove(reminder)
+            return True
 
         await self._retrying(conversation, attempt)
 

@@ -8,9 +8,9 @@ each of these, and removes it with the last holder that leads to it.
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 from itertools import pairwise
 
+from blake3 import blake3
 from cachetools import LRUCache
 from msgspec import Struct
 
@@ -59,7 +59,7 @@ class Deposit:
 
     def __init__(self, team: str, tenant: str, known: KnownBlobs | None = None) -> None:
         self._team = team
-        self._salt = tenant.encode()
+        self._tenant = tenant.encode()
         self._known = known
         self._blobs: dict[str, memoryview] = {}
         self._lists: dict[str, Share] = {}
@@ -76,10 +76,12 @@ class Deposit:
         """Whether its step fails if something that was in the pool has gone since."""
         return bool(self._trusted)
 
+    def _digest(self, data: bytes | memoryview) -> str:
+        """No user may be able to forge one. BLAKE3 is ten times as fast as SHA-256 where the CPU does not do that."""
+        return blake3(self._tenant).update(data).hexdigest(16)
+
     def _blob(self, data: memoryview) -> str:
-        digest = sha256(self._salt)
-        digest.update(data)
-        self._blobs[key := BLOB + digest.hexdigest()[:32]] = data
+        self._blobs[key := BLOB + self._digest(data)] = data
         return key
 
     def add_text(self, text: memoryview) -> str:
@@ -119,7 +121,7 @@ class Deposit:
     def _list(self, kind: str, keys: Sequence[str], parent: str = "") -> str:
         listed = " ".join(keys)
         uses = f"{parent} {listed}"
-        key = kind + sha256(uses.encode()).hexdigest()[:32]
+        key = kind + self._digest(uses.encode())
         self._lists[key] = Share(key, parent, uses, pack_plain(listed.encode()))
         return key
 

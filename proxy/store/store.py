@@ -35,7 +35,7 @@ def describe(url: str) -> str:
     """The store's place, without its password."""
     if url.startswith("sqlite:"):
         return str(database_path(url))
-    return f"{urlsplit(url).scheme}://{url.partition('://')[2].rpartition('@')[2].partition('?')[0]}"
+    return f"{urlsplit(url).scheme}://{url.partition('://')[2].partition('?')[0].rpartition('@')[2]}"
 
 
 class Store:
