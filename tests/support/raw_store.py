@@ -1,6 +1,7 @@
 """Looks into a store from outside the gateway, as its operator could."""
 
 import contextlib
+import re
 import sqlite3
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from redis import Redis
 
 from proxy.store.records import unpack
 from tests.support.postgres import sql
+
+_HOUSEKEEPING = re.compile("secrets|usage|workers|[0-9a-f]{32}")
 
 
 def database(url):
@@ -21,7 +24,7 @@ def file_bytes(url):
 
 
 def contents(url):
-    """The data of each row and log, by (tree, key), without the secrets, the usage and the workers' beats."""
+    """The data of each row and log, by (tree, key), without the secrets, the workers' beats and what is counted."""
     found = {}
     if url.startswith("sqlite:"):
         with database(url) as db:
@@ -41,7 +44,7 @@ def contents(url):
                     continue
                 rows = [fields for _, fields in redis.xrange(name)] if kind == b"stream" else [redis.hgetall(name)]
                 found[tuple(name.decode().removeprefix("rg:{").split("}:"))] = [row.get(b"d", b"") for row in rows]
-    return {place: pieces for place, pieces in found.items() if place[0] not in ("secrets", "usage", "workers")}
+    return {place: pieces for place, pieces in found.items() if not _HOUSEKEEPING.fullmatch(place[0])}
 
 
 def size(url):
