@@ -8,10 +8,10 @@ each of these, and removes it with the last holder that leads to it.
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from blake3 import blake3
-from cachetools import LRUCache
 from msgspec import Struct
 
 from proxy.store.backend import ANY, Guard, Release, Share, Step, Write
@@ -23,9 +23,10 @@ POOLED = "pool"
 """Among the `uses` of a conversation's row, it says that the row's holder is still needed."""
 _SPLIT_FROM = 4096
 _MOST_LISTED = 16
-_MOST_KNOWN = 8192
+_MOST_KNOWN = 16384
 
 
+@lru_cache(1024)
 def pool_of(team: str) -> str:
     """The partition of a team's pool."""
     return f"pool{tenant_digest('pool', team)}"
@@ -47,17 +48,11 @@ class PooledPrefix(Struct):
     length: int = 0
 
 
-class KnownBlobs(LRUCache[str, None]):
-    """The keys that this worker has put into pools lately. A write only checks that those are still there."""
-
-    def __init__(self) -> None:
-        super().__init__(_MOST_KNOWN)
-
-
 class Deposit:
-    """What one row puts into the pool. With no `known` blobs it trusts nothing, and sends all that the row uses."""
+    """What one row puts into the pool. Without `known` it trusts nothing, and sends all that the row uses."""
 
-    def __init__(self, team: str, tenant: str, known: KnownBlobs | None = None) -> None:
+    def __init__(self, team: str, tenant: str, known: set[str] | None = None) -> None:
+        """`known` has the keys that this worker has stored lately. The write only checks that those are still there."""
         self._team = team
         self._tenant = tenant.encode()
         self._known = known
@@ -151,7 +146,8 @@ class Deposit:
         writes.append(Share(_holder(row_key), uses=" ".join(self._held)))
         return [Step(self.pool, writes, [Guard(key, ANY) for key in self._trusted])]
 
-    def remember(self, known: KnownBlobs) -> None:
-        """Notes that it has been made."""
-        for key in (*self._blobs, *self._lists)[-_MOST_KNOWN // 4 :]:
-            known[key] = None
+    def remember(self, known: set[str]) -> None:
+        """Notes that it has been made. To forget all now and then costs each text one more sending."""
+        if len(known) > _MOST_KNOWN:
+            known.clear()
+        known.update(self._blobs, self._lists)

@@ -68,7 +68,7 @@ def clock() -> float:
 
 
 def day_of(now: float) -> str:
-    return datetime.fromtimestamp(now, UTC).date().isoformat()
+    return time.strftime("%Y-%m-%d", time.gmtime(now))
 
 
 def day_end(day: str) -> datetime:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -83,6 +84,16 @@ class SplitRecord(Struct, array_like=True):
         return b"".join([_POOLED_PLAIN, _INPUT, *input_parts, memoryview(self.document)[len(_INPUT) + len(NO_ITEMS) :]])
 
 
+class _Compressors(threading.local):
+    """A compressor for each thread. To make one takes half as long as to compress a small record."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(1).compress
+
+
+_compressors = _Compressors()
+
+
 def pack_plain(document: bytes) -> bytes:
     return _PLAIN + document
 
@@ -99,7 +110,7 @@ async def pack_blobs(blobs: list[memoryview]) -> list[bytes]:
 
 
 def _packed(blobs: list[memoryview]) -> list[bytes]:
-    compress = zstandard.ZstdCompressor(1).compress
+    compress = _compressors.compress
     return [_PLAIN + blob if len(blob) < _COMPRESS_BLOBS_FROM else _ZSTD + compress(blob) for blob in blobs]
 
 

@@ -44,14 +44,16 @@ class StorageQuota:
         self._teams = set(tenants)
         self._credits.clear()
 
+    def applies_to(self, team: str) -> bool:
+        """Whether a team has a quota, or others to leave room for."""
+        if len(self._teams) < 2:  # With no keys of the gateway's each credential is a team, and there is often but one.
+            self._teams.add(team)
+        return len(self._teams) > 1 or team in self._quotas
+
     async def check(self, team: str, size: int, measure: Measure | None = None) -> None:
         """Raises unless a team has room for a write of at most `size` bytes. A store that is away refuses nobody."""
         size, quota = size + _LEAST_WRITE, self._quotas.get(team)
-        if len(self._teams) < 2:  # With no keys of the gateway's each credential is a team, and there is often but one.
-            self._teams.add(team)
-        if not quota and (len(self._teams) < 2 or self._spend(_EVERYONE, size)):
-            return
-        if self._spend(team, size):
+        if not self.applies_to(team) or (not quota and self._spend(_EVERYONE, size)) or self._spend(team, size):
             return
         has_room = True
         with suppress(StoreError):

@@ -29,7 +29,7 @@ from proxy.store.backend import (
     Write,
 )
 from proxy.store.catalog import Catalog, Entry, Owner, Reminder, adding
-from proxy.store.pool import Deposit, KnownBlobs, PooledPrefix, releasing
+from proxy.store.pool import Deposit, PooledPrefix, releasing
 from proxy.store.reading import read_row
 from proxy.store.records import (
     NO_ITEMS,
@@ -173,7 +173,7 @@ class Turns:
         self._backend = backend
         self._settings = settings
         self._catalog = catalog
-        self._known = KnownBlobs()
+        self._known: set[str] = set()
 
     def expiry(self, team: str) -> int:
         """When a turn that a team stores now will expire."""

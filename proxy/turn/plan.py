@@ -123,7 +123,7 @@ class Planner:
             plan = self.assemble(caller, request, route, history, turn_input, locator)
             ticket.report.response_id = plan.response["id"]
             self._check(plan)
-            if options.store and not is_restart:
+            if options.store and not is_restart and self._store.quota.applies_to(caller.account):
                 await self._check_storage(plan)
             await reserve(prompt_memory(plan.options, plan.prompt.style, plan.tools, turn_input.transcript))
             # Any other turn does nothing until the engine that serves it has accepted the caller.
