@@ -4,24 +4,23 @@ import asyncio
 import re
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from itertools import batched
 from typing import NamedTuple
 
 import msgspec
 import zstandard
-from msgspec.structs import replace
 
 from proxy.admin.unattributed import noting
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Guard, Key, Row, StoreError, Transaction
-from proxy.store.catalog import Entry, Reminder, adding, shard_of
+from proxy.store.catalog import Entry, adding, shard_of
 from proxy.store.item_rows import RowItems
 from proxy.store.pool import POOLED
 from proxy.store.reading import read_rows
 from proxy.store.records import TurnRecord, inflate_value
 from proxy.store.store import Store
 from proxy.store.turns import DONE, Address, status_of
-from proxy.wire.caller import short_name
 from proxy.wire.codec import Json
 from proxy.wire.errors import ApiError
 from proxy.wire.ids import locate
@@ -118,11 +117,7 @@ class OldRows:
         for partition, key, user, model in {
             (partition, facts.conversation, facts.user, facts.model) for partition, facts in turns
         }:
-
-            def noted(entry: Entry, user: str = user, model: str = model) -> Entry:
-                return replace(entry, users=_with(entry.users, user), models=_with(entry.models, model))
-
-            await self._catalog.change(partition, key, noted)
+            await self._catalog.change(partition, key, partial(Entry.with_participant, user=user, model=model))
 
     async def _add(self, place: Place, state: str, facts: _Facts) -> bool:
         """Writes a row's entry. Returns False if the row is no longer in that state."""
@@ -146,8 +141,7 @@ class OldRows:
         if await self._backend.apply(partition, Transaction((), [Guard(key, state)], self._overfills, first)):
             return True
         # A Cluster has written the entry all the same. The janitor removes it if the row has gone.
-        step = Reminder.of(partition, [key], 0).step
-        await self._backend.apply(step.partition, Transaction(step.writes, even_when_full=True))
+        await self._catalog.look_again(partition, [key])
         return False
 
 
@@ -167,7 +161,3 @@ async def _facts(key: str, row: Row, held: Holding) -> _Facts | None:
         response.get("status", "") if status_of(row) == DONE else status_of(row),
         f"c{conversation.turn}" if conversation else "",
     )
-
-
-def _with(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*names, short_name(name)))) if name else names

@@ -102,6 +102,10 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
         micros = int((created or time.time()) * 1e6)
         return cls(partition, key, micros, owner.team, users, models, status, size + ENTRY_OVERHEAD, due, is_pooled)
 
+    def with_participant(self, user: str, model: str) -> "Entry":
+        """A conversation's entry once this user and this model have taken part. Either may be empty."""
+        return replace(self, users=_with(self.users, user), models=_with(self.models, model))
+
     @property
     def position(self) -> str:
         """Its member in the indexes, which sorts by age."""
@@ -130,6 +134,10 @@ class Filter(NamedTuple):
 
 type Revise = Callable[[list[Entry]], Awaitable[Sequence[Entry | None]]]
 """Gives for each entry what it is to become, with the same age and team. None removes it."""
+
+
+def _with(names: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return (*names, short_name(name)) if name and short_name(name) not in names else names
 
 
 def shard_of(partition: str) -> str:

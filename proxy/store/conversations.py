@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -35,7 +36,6 @@ from proxy.store.pool import POOLED, Deposit
 from proxy.store.reading import Walk, read_row
 from proxy.store.records import ItemsRecord, expiry, pack_record, pack_value, unpack_value
 from proxy.store.turns import DELETED, DONE, Address, NewTurn, Turns, new_state, new_version
-from proxy.wire.caller import short_name
 from proxy.wire.codec import Json, decode, encode
 from proxy.wire.errors import ApiError, not_found
 from proxy.wire.ids import locate, new_locator
@@ -204,10 +204,7 @@ class Conversations:
 
     async def _note_participant(self, conversation: Conversation, owner: Owner, model: str = "") -> None:
         """Lists a conversation under a user and a model that it has not had before."""
-
-        def noted(entry: Entry) -> Entry:
-            return replace(entry, users=_with(entry.users, owner.user), models=_with(entry.models, model))
-
+        noted = partial(Entry.with_participant, user=owner.user, model=model)
         partition, key, known = conversation.partition, conversation.key, conversation.entry
         if not (known and noted(known) == known) and not await self._catalog.change(partition, key, noted):
             # It is from before there was a catalog, and has yet to be indexed.
@@ -356,7 +353,3 @@ async def _storing(address: Address, owner: Owner, items: ItemsRecord, parent: s
     entry = Entry.new(address.partition, key, owner, len(data), expires, is_pooled=bool(pool))
     writes = [Put(key, DONE, parent, POOLED if pool else "", data), Renew(key, expires)]
     return Transaction(writes, first=[adding(entry), *await deposit.steps(key)])
-
-
-def _with(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return (*names, short_name(name)) if name and short_name(name) not in names else names
