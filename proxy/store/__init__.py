@@ -1,1 +1,1 @@
-"""What the gateway keeps, and the rules for keeping it, over Redis or SQLite."""
+"""What the gateway keeps, and the rules for keeping it, over Redis, PostgreSQL or SQLite."""

@@ -1,1 +1,1 @@
-"""What is stored, for how long, and how it is erased: one suite over both stores."""
+"""What is stored, for how long, and how it is erased: one suite over all the stores."""
