@@ -68,7 +68,7 @@ def clock() -> float:
 
 
 def day_of(now: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(now))
+    return datetime.fromtimestamp(now, UTC).date().isoformat()
 
 
 def day_end(day: str) -> datetime:

@@ -47,6 +47,7 @@ def test_what_installing_adds_suits_the_engine(kind):
 def test_every_module_imports_on_python_3_12(tmp_path):
     paths = (path.relative_to(SOURCE.parent).with_suffix("") for path in SOURCE.rglob("*.py"))
     modules = [".".join(path.parts).removesuffix(".__init__") for path in paths if path.name != "__main__"]
+    modules = [name for name in modules if "postgres" not in name]  # Their driver is an extra, which is not installed.
     command = [environment_of("vllm") / "bin/python", "-I", "-W", "error", "-c", IMPORT_ALL, *modules]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
