@@ -15,6 +15,7 @@ import uvicorn
 pytest.register_assert_rewrite("tests.support")
 
 from proxy import Settings, create_app
+from proxy.store.store import open_backend
 from tests.support.certificates import Certificate
 from tests.support.client import KEY, OTHER_KEY, TENANT_FLAGS, Client, client_of
 from tests.support.engine import ScriptedEngine
@@ -171,6 +172,18 @@ def store_url(request, store_kind):
     if store_kind == "redis":
         return request.getfixturevalue("volatile_redis").url
     return request.getfixturevalue(f"{store_kind}_url")
+
+
+@pytest.fixture
+async def opened():
+    """Opens backends, which are closed when the test ends."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        def open_one(url):
+            stack.push_async_callback((backend := open_backend(url)).aclose)
+            return backend
+
+        yield open_one
 
 
 # Gateways in processes of their own

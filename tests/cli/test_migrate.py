@@ -33,7 +33,6 @@ from proxy.store.backend import (
     Transaction,
     now_ms,
 )
-from proxy.store.store import open_backend
 from tests.store.test_format import into_sqlite
 from tests.support.client import KEY, after, user
 from tests.support.engine import Answer, thought
@@ -51,17 +50,6 @@ def url_of(request):
     """Gives the URL of this test's own store of a kind."""
     fixture = request.getfixturevalue
     return lambda kind: fixture("volatile_redis").url if kind == "redis" else fixture(f"{kind}_url")
-
-
-@pytest.fixture
-async def opened():
-    async with contextlib.AsyncExitStack() as stack:
-
-        def open_one(url):
-            stack.push_async_callback((backend := open_backend(url)).aclose)
-            return backend
-
-        yield open_one
 
 
 @pytest.fixture

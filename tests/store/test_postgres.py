@@ -38,18 +38,6 @@ COUNTING = Transaction([Increment("n", 1), Renew("n", NEVER)])
 
 
 @pytest.fixture
-async def opened():
-    """Opens backends, which are closed when the test ends."""
-    async with contextlib.AsyncExitStack() as stack:
-
-        def open_one(url):
-            stack.push_async_callback((backend := open_backend(url)).aclose)
-            return backend
-
-        yield open_one
-
-
-@pytest.fixture
 def own_server():
     with PostgresServer(*VOLATILE) as server:
         yield server
