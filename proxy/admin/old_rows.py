@@ -14,7 +14,7 @@ import zstandard
 from proxy.admin.unattributed import noting
 from proxy.bounds.holding import Holding
 from proxy.store.backend import Guard, Key, Row, StoreError, Transaction
-from proxy.store.catalog import Entry, adding, shard_of
+from proxy.store.catalog import Entry, adding, shard_of, user_named_in
 from proxy.store.item_rows import RowItems
 from proxy.store.pool import POOLED
 from proxy.store.reading import read_rows
@@ -125,7 +125,7 @@ class OldRows:
         if head is None:
             return False
         tenant = Address.of_row(partition, key).tenant
-        owner = self._catalog.presumed_owner(tenant, {"user": facts.user})
+        owner = self._catalog.presumed_owner(tenant, facts.user)
         entry = Entry.new(
             partition,
             key,
@@ -156,7 +156,7 @@ async def _facts(key: str, row: Row, held: Holding) -> _Facts | None:
     conversation = locate((response.get("conversation") or {}).get("id", ""), "conv")
     return _Facts(
         response.get("created_at", 0),
-        response.get("safety_identifier") or response.get("user") or "",
+        user_named_in(response),
         response.get("model", ""),
         response.get("status", "") if status_of(row) == DONE else status_of(row),
         f"c{conversation.turn}" if conversation else "",

@@ -98,7 +98,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
         """The entry for a row with `size` bytes of data. `created` is in seconds, and by default now."""
         # A conversation may never expire, but in a Cluster the write of its row may fail after that of its entry.
         due = next_look(expires, status) if status else min(expires, now_ms() + DAY * 1000)
-        users, models = (short_name(owner.user),) if owner.user else (), (short_name(model),) if model else ()
+        users, models = _with((), owner.user), _with((), model)
         micros = int((created or time.time()) * 1e6)
         return cls(partition, key, micros, owner.team, users, models, status, size + ENTRY_OVERHEAD, due, is_pooled)
 
@@ -138,6 +138,11 @@ type Revise = Callable[[list[Entry]], Awaitable[Sequence[Entry | None]]]
 
 def _with(names: tuple[str, ...], name: str) -> tuple[str, ...]:
     return (*names, short_name(name)) if name and short_name(name) not in names else names
+
+
+def user_named_in(response: Json) -> str:
+    """The user that a stored Response echoes, if any."""
+    return response.get("safety_identifier") or response.get("user") or ""
 
 
 def shard_of(partition: str) -> str:
@@ -241,10 +246,10 @@ class Catalog:
         self._backend = backend
         self._settings = settings
 
-    def presumed_owner(self, tenant: str, response: Json) -> Owner:
-        """The owner of a row that was stored before there was a catalog, as far as its tenant and Response tell."""
+    def presumed_owner(self, tenant: str, user: str) -> Owner:
+        """The owner of a row that was stored before there was a catalog. Its team is known if the settings have it."""
         teams = {tenant_digest("name", name, ""): name for name in self._settings.current.tenants()}
-        return Owner(teams.get(tenant, tenant), response.get("safety_identifier") or response.get("user") or "")
+        return Owner(teams.get(tenant, tenant), user)
 
     async def get(self, rows: Sequence[tuple[str, str]]) -> list[Entry | None]:
         """The entry of the row at each (partition, key)."""
@@ -261,7 +266,7 @@ class Catalog:
 
         Some may be of rows that have just gone, or that are still being written. `present` leaves those out.
         """
-        users, models = ([short_name(name)] if name else [] for name in (wanted.user, wanted.model))
+        users, models = _with((), wanted.user or ""), _with((), wanted.model or "")
         widest, *indexes = _indexes(wanted.kind, wanted.team, users, models, wanted.status)
         above, below = (
             _bound(wanted.since or 0),

@@ -42,7 +42,8 @@ class Janitor:
 
     async def _revised(self, entry: Entry, head: Head) -> Entry:
         if entry.status in UNFINISHED:
-            entry = await self._finished(entry) if status_of(head) == DONE else replace(entry, status=status_of(head))
+            status = status_of(head)
+            entry = await self._finished(entry, head) if status == DONE else replace(entry, status=status)
         elif not entry.status:  # A conversation, or its items.
             entry = replace(entry, is_pooled=POOLED in head.uses.split())
         elif entry.log_size and entry.log_expires <= now_ms():
@@ -51,15 +52,13 @@ class Janitor:
         soon = now_ms() + int(TICK_SECONDS * 1000)  # By the store's clock the row may have a moment left.
         return replace(entry, due=max(due, soon))
 
-    async def _finished(self, entry: Entry) -> Entry:
+    async def _finished(self, entry: Entry, head: Head) -> Entry:
         """The entry of a background turn that has ended."""
-        place = entry.partition, entry.key
         with Holding() as held:
-            row = await read_row(self._backend, *place, held, with_input=False)
+            row = await read_row(self._backend, entry.partition, entry.key, held, with_input=False)
             if not (row and row.data):
                 return entry
             status = (await inflate_value(row.data, TurnRecord, held)).response["status"]
-        (size,) = await self._backend.sizes([place])
         expires = log_expiry(self._settings.current.for_tenant(entry.team))
-        size += ENTRY_OVERHEAD + row.number
+        size = head.size + ENTRY_OVERHEAD + row.number
         return replace(entry, status=status, size=size, log_size=row.number, log_expires=expires)

@@ -30,7 +30,7 @@ from proxy.store.backend import (
     Transaction,
     Write,
 )
-from proxy.store.catalog import Catalog, Owner, Reminder
+from proxy.store.catalog import Catalog, Owner, Reminder, user_named_in
 from proxy.store.conversations import Conversation, Conversations
 from proxy.store.presence import Presence
 from proxy.store.records import expiry, pack, pack_value, unpack, unpack_value
@@ -216,7 +216,9 @@ class Jobs:
 
     async def _owner_of(self, address: Address, turn: StoredTurn) -> Owner:
         (entry,) = await self._catalog.get([(address.partition, address.response)])
-        return Owner(entry.team, *entry.users) if entry else self._catalog.presumed_owner(address.tenant, turn.response)
+        if entry:
+            return Owner(entry.team, *entry.users)
+        return self._catalog.presumed_owner(address.tenant, user_named_in(turn.response))
 
     async def restart_of(self, address: Address) -> RestartRecord | None:
         (row,) = await self._backend.read([(address.partition, address.restart)])

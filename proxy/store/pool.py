@@ -131,12 +131,11 @@ class Deposit:
         needed, new = list(self._held), dict[str, memoryview]()
         lists: set[str] = set()
         while needed:  # From the holder down, so that what is known stands for all that is under it.
-            if (key := needed.pop()) in (self._known or ()):
+            key = needed.pop()
+            if key in (self._known or ()) or not (key in self._blobs or key in self._lists):
                 self._trusted.add(key)
             elif key in self._blobs:
                 new[key] = self._blobs[key]
-            elif key not in self._lists:
-                self._trusted.add(key)
             elif key not in lists:
                 lists.add(key)
                 needed += self._lists[key].uses.split()

@@ -245,7 +245,7 @@ class Turns:
                     await self.discard_first_steps(turn)
                 return True
             if turn.parent and not parent:
-                await self._catalog.look_again(partition, [key, turn.address.items])
+                await self._catalog.look_again(partition, [key])
                 if conversation := turn.response.get("conversation"):
                     raise not_found("conversation", conversation["id"])
                 raise previous_not_found(turn.response["previous_response_id"] or "")
